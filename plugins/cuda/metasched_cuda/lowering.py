@@ -1,0 +1,174 @@
+"""Lower a scheduled IRModule to a Program. Needs neither a GPU nor a CUDA driver.
+
+TVM's pipeline outlines each thread-bound loop nest as a kernel, and leaves a host function that
+allocates and launches. We keep the kernels' source and read the host function as data.
+"""
+
+import math
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.build import codegen_build
+
+from .architecture import compute_capability
+from .program import Function, Launch, Parameter, Program, Workspace
+
+_GRID = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+_BLOCK = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+_DYNAMIC_SHARED = "tirx.use_dyn_shared_memory"
+
+_SKIPPED_PASSES = [
+    "tirx.VerifyMemory",  # _HostReader refuses the same programs, and says what is unbound.
+    "tirx.MakePackedAPI",  # Without it, host functions keep their own parameters.
+    "tirx.BF16StorageLegalize",  # These two reject a function that still has buffer parameters.
+    "tirx.FP8StorageLegalize",
+]
+
+
+class LoweringError(Exception):
+    """The module cannot be expressed as a fixed sequence of CUDA kernel launches."""
+
+
+class UnboundLoopError(LoweringError):
+    """Some of the computation is bound to no GPU thread, and would run on the host."""
+
+
+def lower(mod: tvm.IRModule, arch: str) -> Program:
+    """Lower `run`, and `prepare` if there is one, for an architecture such as "sm_90"."""
+    compute_capability(arch)
+    functions = {var.name_hint: func for var, func in mod.functions_items()}
+    if set(functions) - {"prepare"} != {"run"}:
+        raise LoweringError(f"expected `run` and optionally `prepare`, got {sorted(functions)}")
+    parameters = {name: tuple(map(_parameter, func.params)) for name, func in functions.items()}
+    host_mod, kernel_source = _compile(functions, arch)
+    lowered = (
+        _HostReader(name, host_mod[name]).read(parameters[name]) for name in sorted(functions)
+    )
+    return Program(arch, kernel_source, tuple(lowered))
+
+
+def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModule, str]:
+    """Return the lowered module, with its host functions, and the source of its kernels."""
+    # Kernels are named after the global symbol, which TE sets to "main" in every function.
+    mod = tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
+    target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+    pipeline, _, finalize_device = tirx.get_tir_pipeline("s_tir")
+    config = {
+        # It retypes buffers that are copied in vectors, and then rejects WMMA's pointers to them.
+        "tirx.disable_storage_rewrite": any(map(_takes_pointers, functions.values())),
+        # It can hoist scalar arithmetic out of the kernels, and nvcc does the same job anyway.
+        "tirx.disable_cse_tir": True,
+    }
+    try:
+        with tvm.transform.PassContext(config=config, disabled_pass=_SKIPPED_PASSES):
+            mod = pipeline(tirx.transform.BindTarget(target)(mod))
+            kernels = tirx.transform.Filter(lambda f: "tirx.kernel_launch_params" in f.attrs)(mod)
+            # Called outside a Sequential, a pass runs even though it is disabled.
+            kernels = tirx.transform.BF16StorageLegalize()(kernels)
+            source = codegen_build(finalize_device()(kernels), target).inspect_source()
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise LoweringError(f"TVM cannot generate CUDA for this schedule: {error}") from error
+    return mod, str(source)
+
+
+def _is_call(node: Any, op: str) -> bool:
+    return isinstance(node, tvm.ir.Call) and getattr(node.op, "name", None) == op
+
+
+def _takes_pointers(func: tirx.PrimFunc) -> bool:
+    calls: list[tvm.ir.Call] = []
+    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, calls.append))
+    return any(_is_call(call, "tirx.tvm_access_ptr") for call in calls)
+
+
+def _constant(value: Any, what: str) -> int:
+    if not isinstance(value, tirx.IntImm):
+        raise LoweringError(f"{what} must be a constant, but is {value}")
+    return int(value)
+
+
+def _shape(buffer: Any) -> tuple[int, ...]:
+    return tuple(_constant(extent, f"the shape of `{buffer.name}`") for extent in buffer.shape)
+
+
+def _nbytes(dtype: Any, shape: tuple[int, ...]) -> int:
+    element = tvm.DataType(str(dtype))
+    return math.prod(shape) * math.ceil(int(element.bits) * int(element.lanes) / 8)
+
+
+def _parameter(var: Any) -> Parameter:
+    if isinstance(var.ty, tirx.BufferType):
+        return Parameter(var.name, str(var.dtype), _shape(var), _nbytes(var.dtype, _shape(var)))
+    if isinstance(var.ty, tvm.ir.PrimType):
+        return Parameter(var.name, str(var.ty.dtype), None, _nbytes(var.ty.dtype, ()))
+    raise LoweringError(f"parameter `{var.name}` is neither a buffer nor a scalar")
+
+
+class _HostReader:
+    """Reads a host function, refusing all but allocations, views of buffers and launches."""
+
+    def __init__(self, name: str, func: tirx.PrimFunc) -> None:
+        self._name = name
+        self._func = func
+        self._positions = {var: position for position, var in enumerate(func.params)}
+        self._workspaces: list[Workspace] = []
+        self._launches: list[Launch] = []
+
+    def read(self, parameters: tuple[Parameter, ...]) -> Function:
+        self._visit(self._func.body)
+        return Function(self._name, parameters, tuple(self._workspaces), tuple(self._launches))
+
+    def _visit(self, stmt: Any) -> None:
+        if isinstance(stmt, tirx.SeqStmt):
+            for child in stmt.seq:
+                self._visit(child)
+        elif isinstance(stmt, tirx.AttrStmt):
+            self._visit(stmt.body)
+        elif isinstance(stmt, tirx.DeclBuffer):
+            self._positions[stmt.buffer] = self._position(stmt.data)
+        elif isinstance(stmt, tirx.AllocBuffer):
+            self._allocate(stmt.buffer)
+        elif isinstance(stmt, tirx.Evaluate) and _is_call(stmt.value, "tirx.call_ffi_kernel"):
+            self._launches.append(self._launch(stmt.value))
+        elif not (isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)):
+            raise UnboundLoopError(
+                f"part of `{self._name}` is bound to no GPU thread:\n{stmt.script()}"
+            )
+
+    def _allocate(self, buffer: Any) -> None:
+        if buffer.scope() != "global":
+            raise UnboundLoopError(
+                f"`{buffer.name}` has scope {buffer.scope()}, but lives outside every kernel"
+            )
+        self._positions[buffer] = len(self._func.params) + len(self._workspaces)
+        self._workspaces.append(Workspace(buffer.name, _nbytes(buffer.dtype, _shape(buffer))))
+
+    def _position(self, argument: Any) -> int:
+        var = argument.args[0] if _is_call(argument, "tirx.buffer_data") else argument
+        if var not in self._positions:
+            raise LoweringError(f"`{argument}` is neither a parameter nor a workspace")
+        return self._positions[var]
+
+    def _launch(self, call: Any) -> Launch:
+        kernel, *operands = call.args
+        tags = [str(tag) for tag in call.attrs.launch_params]
+        if unknown := set(tags) - {*_GRID, *_BLOCK, _DYNAMIC_SHARED}:
+            raise LoweringError(f"unsupported launch parameters: {sorted(unknown)}")
+        count = len(operands) - len(tags)
+        sizes = {
+            tag: _constant(size, tag) for tag, size in zip(tags, operands[count:], strict=True)
+        }
+
+        def extents(axes: tuple[str, str, str]) -> tuple[int, int, int]:
+            x, y, z = (sizes.get(axis, 1) for axis in axes)
+            return x, y, z
+
+        return Launch(
+            kernel=str(kernel.value),
+            grid=extents(_GRID),
+            block=extents(_BLOCK),
+            dynamic_shared_bytes=sizes.get(_DYNAMIC_SHARED, 0),
+            arguments=tuple(map(self._position, operands[:count])),
+        )
