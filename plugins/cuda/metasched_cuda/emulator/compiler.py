@@ -1,0 +1,124 @@
+"""Compile a generated .cu file for the emulator, with g++ 12 or later."""
+
+import functools
+import hashlib
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from ..architecture import compute_capability, max_shared_bytes
+from ..library import Library
+from ..toolchain import DEFAULT_TIMEOUT_S, CompilerNotFoundError, run_compiler
+
+_INCLUDE = Path(__file__).parent / "include"
+_RUNTIME = Path(__file__).parent / "runtime"
+
+_COMMON_FLAGS = (
+    "-std=c++17",
+    "-fPIC",
+    "-fno-semantic-interposition",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-fsigned-char",
+)
+# A fortified longjmp refuses to jump between stacks.
+_RUNTIME_FLAGS = (*_COMMON_FLAGS, "-O2", "-U_FORTIFY_SOURCE")
+_KERNEL_FLAGS = (
+    *_COMMON_FLAGS,
+    "-O1",
+    "-fno-plt",
+    "-fno-exceptions",
+    "-fsanitize=thread,alignment,bounds,object-size,integer-divide-by-zero",
+    "-fno-sanitize-recover=alignment,bounds,object-size,integer-divide-by-zero",
+    "--param=tsan-instrument-func-entry-exit=0",
+    # An accumulator that was never zeroed must not start at zero by luck.
+    "-ftrivial-auto-var-init=pattern",
+    # A kernel's local arrays have to fit on its fiber's stack of 1 MiB.
+    "-Werror=frame-larger-than=900000",
+    "-Wno-attributes",
+)
+
+_STATIC_SHARED = re.compile(r"__shared__ (?:(?:alignas|__align__)\(\d+\) )?(.+?) (\w+)\[(\d+)\];")
+_DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?(.+?) (\w+)\[\];")
+
+
+def load(source: str, arch: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> Library:
+    """Compile `source` and load it, on an emulated device with the limits of `arch`."""
+    with tempfile.TemporaryDirectory(prefix="metasched-emulator-") as directory:
+        output = Path(directory, "program.so")
+        return Library(compile_library(source, arch, output, timeout_s=timeout_s))
+
+
+def compile_library(
+    source: str, arch: str, output: Path, *, timeout_s: float = DEFAULT_TIMEOUT_S
+) -> Path:
+    """Write a shared library to `output`. It depends on the user's cache, so do not ship it."""
+    major, minor = compute_capability(arch)
+    shared_bytes = max_shared_bytes(arch)
+    device = f"const emulator::Device emulator::device{{{major}, {minor}, {shared_bytes}}};"
+    runtime = _cached_runtime()
+    with tempfile.TemporaryDirectory(prefix="metasched-emulator-") as name:
+        directory = Path(name)
+        (directory / "program.cu").write_text(f"{_redirect_shared(source)}\n{device}\n")
+        command: list[str | Path] = [_compiler(), *_KERNEL_FLAGS, f"-I{_INCLUDE}"]
+        command += ["-include", runtime / "prelude.h", "-xc++", "program.cu", "-xnone"]
+        # The default libraries would bring in the sanitizers' own runtimes.
+        command += ["-shared", "-nodefaultlibs", runtime / "runtime.so", "-lm", "-lc", "-lgcc"]
+        run_compiler([*command, "-Wl,-z,defs", "-o", output.absolute()], directory, timeout_s)
+    return output
+
+
+def _redirect_shared(source: str) -> str:
+    """Have the runtime allocate shared arrays, so that it knows their names and bounds.
+
+    This is the only change made to the source, and it keeps the line numbers.
+    """
+    source = _DYNAMIC_SHARED.sub(r"auto* \2 = (\1*)emulator::dynamic_shared();", source)
+    return _STATIC_SHARED.sub(
+        r'auto* \2 = (\1*)emulator::static_shared("\2", sizeof(\1[\3]));', source
+    )
+
+
+def _compiler() -> Path:
+    found = shutil.which("g++")
+    if found is None:
+        raise CompilerNotFoundError("the CUDA emulator needs g++ 12 or later on PATH")
+    return Path(found).absolute()
+
+
+@functools.cache
+def _runtime_key() -> str:
+    version = run_compiler([_compiler(), "-v"], Path(tempfile.gettempdir()))
+    digest = hashlib.sha256(repr((version, _RUNTIME_FLAGS, _KERNEL_FLAGS)).encode())
+    for path in sorted([*_INCLUDE.iterdir(), *_RUNTIME.iterdir()]):
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _cached_runtime() -> Path:
+    """Return a directory with runtime.so and the precompiled prelude.h, building it if need be."""
+    cached = Path(platformdirs.user_cache_dir("metasched"), "cuda-emulator", _runtime_key())
+    if cached.is_dir():
+        return cached
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+        staged = Path(scratch, "staged")
+        _build_runtime(staged)
+        try:
+            staged.rename(cached)
+        except OSError:
+            if not cached.is_dir():  # Otherwise another process was first, with the same files.
+                raise
+    return cached
+
+
+def _build_runtime(directory: Path) -> None:
+    directory.mkdir()
+    compiler = [str(_compiler()), f"-I{_INCLUDE}"]
+    sources = sorted(map(str, _RUNTIME.glob("*.cc")))
+    run_compiler([*compiler, *_RUNTIME_FLAGS, "-shared", *sources, "-o", "runtime.so"], directory)
+    (directory / "prelude.h").write_text("#include <cuda_runtime.h>\n#include <mma.h>\n")
+    run_compiler([*compiler, *_KERNEL_FLAGS, "-xc++-header", "prelude.h"], directory)

@@ -1,0 +1,2 @@
+// TVM includes the driver API, and uses none of it.
+#pragma once

@@ -1,0 +1,72 @@
+// What the runtime offers to the headers that stand in for CUDA's.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+struct dim3 {
+  unsigned x, y, z;
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+namespace emulator {
+
+constexpr int kWarpSize = 32;
+
+struct Device {
+  int major, minor;
+  size_t max_shared_bytes;
+};
+
+// Host calls. A launch that returns false leaves its reason in fault_kind and fault_reason.
+
+struct Launch {
+  dim3 grid, block;
+  size_t dynamic_shared_bytes;
+  size_t max_shared_bytes;
+  void (*run_thread)(const Launch&);
+  void (*kernel)();
+  void** arguments;
+};
+
+bool launch(const Launch& launch);
+void* allocate(size_t bytes);
+bool release(void* address);
+bool is_allocated(const void* address, size_t bytes);
+const char* fault_kind();
+const char* fault_reason();
+
+// Device calls. A source line tells one barrier, shuffle or array from another.
+
+void* static_shared(const char* name, size_t bytes, int line = __builtin_LINE());
+void* dynamic_shared();
+void barrier(int line);
+int lane();
+unsigned active_mask(int line);
+uint64_t shuffle(unsigned mask, uint64_t value, int source_lane, int line);
+
+enum class Element { f16, bf16, f32, s8, u8, s32 };
+
+// Conversions for f16 and bf16, rounding to nearest even.
+[[gnu::const]] uint16_t narrow(Element format, double value);
+[[gnu::const]] float widen(Element format, uint16_t bits);
+
+// A whole 16x16 matrix, in row-major order. Only the copy in a warp's first lane holds data.
+union Tile {
+  float real[16][16];
+  int32_t integer[16][16];
+};
+
+struct Matrix {
+  const void* address;
+  unsigned leading_dimension;
+  Element element;
+  bool column_major;
+};
+
+void fill_tile(Tile& tile, Element element, double value, int line);
+void load_tile(Tile& tile, Matrix matrix, int line);
+void store_tile(const Tile& tile, Matrix matrix, int line);
+void multiply_tiles(Tile& d, const Tile& a, const Tile& b, const Tile& c, Element sum, int line);
+
+}  // namespace emulator

@@ -1,0 +1,25 @@
+// float4 and its kin, with CUDA's alignments: those are what a vector access is checked against.
+#pragma once
+
+#define EMULATOR_VECTORS(name, T)                                                           \
+  struct name##1 { T x; };                                                                  \
+  struct alignas(2 * sizeof(T)) name##2 { T x, y; };                                        \
+  struct name##3 { T x, y, z; };                                                            \
+  struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; };             \
+  __device__ inline name##1 make_##name##1(T x) { return {x}; }                             \
+  __device__ inline name##2 make_##name##2(T x, T y) { return {x, y}; }                     \
+  __device__ inline name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; }             \
+  __device__ inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
+
+EMULATOR_VECTORS(char, signed char)
+EMULATOR_VECTORS(uchar, unsigned char)
+EMULATOR_VECTORS(short, short)
+EMULATOR_VECTORS(ushort, unsigned short)
+EMULATOR_VECTORS(int, int)
+EMULATOR_VECTORS(uint, unsigned)
+EMULATOR_VECTORS(longlong, long long)
+EMULATOR_VECTORS(ulonglong, unsigned long long)
+EMULATOR_VECTORS(float, float)
+EMULATOR_VECTORS(double, double)
+
+#undef EMULATOR_VECTORS
