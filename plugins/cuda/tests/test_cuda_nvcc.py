@@ -1,0 +1,79 @@
+"""nvcc accepts the generated file as it is. Nothing here runs a kernel."""
+
+import pytest
+from cuda_harness import kernel
+from cuda_schedules import elementwise, many_functions, simt_matmul, two_kernels
+from cuda_wmma import wmma_matmul
+
+from metasched_cuda import nvcc
+from metasched_cuda.host import render
+from metasched_cuda.library import CudaError, Library
+from metasched_cuda.lowering import lower
+from metasched_cuda.toolchain import CompileError, CompilerNotFoundError
+
+needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="nvcc is not installed")
+
+PTXAS_LOG = """
+ptxas info    : Compiling entry function 'run_kernel_1' for 'sm_90'
+ptxas info    : Function properties for run_kernel_1
+    24 bytes stack frame, 20 bytes spill stores, 36 bytes spill loads
+ptxas info    : Used 255 registers, used 1 barriers, 24 bytes cumulative stack size, 4096 bytes smem
+ptxas info    : Compiling entry function 'run_kernel' for 'sm_90'
+ptxas info    : Function properties for run_kernel
+    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info    : Used 10 registers, used 0 barriers
+"""
+
+
+def test_parse_resources():
+    assert nvcc.parse_resources(PTXAS_LOG) == {
+        "run_kernel_1": nvcc.KernelResources(255, 20, 36, 24, 4096),
+        "run_kernel": nvcc.KernelResources(10, 0, 0, 0, 0),
+    }
+
+
+def test_cuda_home_is_the_fallback(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    with pytest.raises(CompilerNotFoundError):
+        nvcc.compile_ptx("", "sm_90")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").touch(mode=0o755)
+    assert nvcc.find_nvcc() == tmp_path / "bin" / "nvcc"
+
+
+@needs_nvcc
+def test_cubin_reports_resources():
+    cubin = nvcc.compile_cubin(render(lower(simt_matmul(), "sm_80")), "sm_80")
+    assert cubin.image.startswith(b"\x7fELF")
+    resources = cubin.kernels["run_kernel"]
+    assert resources.registers > 16
+    assert (resources.spill_store_bytes, resources.static_shared_bytes) == (0, 4096)
+
+
+@needs_nvcc
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
+def test_wmma_reaches_the_ptx(dtype):
+    source = render(lower(wmma_matmul(dtype=dtype), "sm_90"))
+    assert "wmma.mma.sync" in nvcc.compile_ptx(source, "sm_90")
+
+
+@needs_nvcc
+def test_shared_library_loads_without_a_gpu(tmp_path):
+    # Math on halves has to get through nvcc's host pass too, which PTX and cubins skip.
+    mod = two_kernels()
+    mod.update(elementwise(many_functions, "float16", lanes=2, name="prepare"))
+    path = nvcc.compile_library(render(lower(mod, "sm_90")), "sm_90", tmp_path / "program.so")
+    with Library(path) as library:
+        assert [parameter["name"] for parameter in library.signatures["run"]] == ["x", "scale", "y"]
+        if library.device_count() == 0:
+            with pytest.raises(CudaError, match="cudaMalloc"):
+                library.allocate(4)
+
+
+@needs_nvcc
+def test_failures_are_compile_errors():
+    with pytest.raises(CompileError, match="undeclared_name"):
+        nvcc.compile_ptx(render(kernel("y[t] = undeclared_name;")), "sm_90")
+    with pytest.raises(CompileError, match="did not finish"):
+        nvcc.compile_ptx(render(kernel("")), "sm_90", timeout_s=0.01)
