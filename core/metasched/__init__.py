@@ -1,0 +1,9 @@
+"""metasched tunes tensor programs for the hardware at hand.
+
+This module is the whole public API, for users and for plugins. Names are imported on first use,
+so that `metasched --help` and `metasched.load` do not wait for the compiler.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,1 @@
+"""Writing and loading artifacts. Nothing here needs TVM's compiler."""

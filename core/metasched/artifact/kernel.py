@@ -1,0 +1,164 @@
+"""A loaded kernel, which is called like a function."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from metasched.errors import UsageError, unknown
+from metasched.ir.arrays import aligned, empty
+from metasched.ir.signature import Argument, Array, Signature
+from metasched.plugins.backend import Executable
+
+
+class Kernel:
+    """Takes the inputs that were not given to `load`, in order or by name.
+
+    One output comes back as an array, several as a tuple. With `out`, an array or a tuple of
+    them, the results are written there.
+    """
+
+    def __init__(
+        self, name: str, executable: Executable, signature: Signature, constants: Mapping[str, Any]
+    ) -> None:
+        self.name = name
+        given = _by_name(name, (*signature.constants, *signature.inputs), (), constants)
+        for argument in signature.constants:
+            if argument.name not in given:
+                raise UsageError(
+                    f"{name} was tuned with '{argument.name}' constant. "
+                    f"Pass it to load: constants={{'{argument.name}': ...}}"
+                )
+        self._executable = executable
+        self._run = executable.prepare([_input(a, given[a.name]) for a in signature.constants])
+        self._parameters = signature.inputs
+        self._bound = {
+            a.name: _snapshot(_input(a, given[a.name])) for a in signature.inputs if a.name in given
+        }
+        self.inputs = tuple(a for a in signature.inputs if a.name not in given)
+        self.outputs = signature.outputs
+        self._is_direct = not self._bound and not any(a.limit_is_strict for a in self.inputs)
+        self._has_one_output = len(self.outputs) == 1
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        if self._is_direct and self._has_one_output and not named:
+            # The compiled code checks its arguments, so the usual call needs no checks here.
+            result = empty(self.outputs[0].shape, self.outputs[0].dtype) if out is None else out
+            try:
+                if result.flags.writeable:
+                    self._run(*args, result)
+                    return result
+            except (TypeError, ValueError, BufferError, AttributeError, RuntimeError):
+                pass
+        return self._call_with_care(args, out, named)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"<Kernel {self.name}({inputs}) -> {outputs}>"
+
+    def _call_with_care(self, args: Sequence[Any], out: Any, named: Mapping[str, Any]) -> Any:
+        """Name what is wrong with the arguments, or else copy those that cannot be used as is."""
+        given = _by_name(self.name, self.inputs, args, named)
+        if missing := [str(a) for a in self.inputs if a.name not in given]:
+            raise UsageError(f"{self.name} is missing the input {', '.join(missing)}.")
+        given.update(self._bound)
+        values = [_input(argument, given[argument.name]) for argument in self._parameters]
+        results = self._destinations(out)
+        views = [_output(a, result) for a, result in zip(self.outputs, results, strict=True)]
+        buffers: list[Array] = []
+        for view in views:
+            overlaps = any(np.may_share_memory(view, other) for other in (*values, *buffers))
+            buffers.append(
+                view if _is_plain(view) and not overlaps else empty(view.shape, view.dtype)
+            )
+        adapt = self._executable.adapt
+        self._run(*(adapt(v) if isinstance(v, np.ndarray) else v for v in (*values, *buffers)))
+        for view, buffer in zip(views, buffers, strict=True):
+            if buffer is not view:
+                view[...] = buffer
+        return results[0] if self._has_one_output else results
+
+    def _destinations(self, out: Any) -> tuple[Any, ...]:
+        if out is None:
+            return tuple(empty(argument.shape, argument.dtype) for argument in self.outputs)
+        results = tuple(out) if isinstance(out, tuple | list) else (out,)
+        if len(results) != len(self.outputs):
+            raise UsageError(
+                f"{self.name} has {len(self.outputs)} outputs, and 'out' holds {len(results)}."
+            )
+        return results
+
+
+def _by_name(
+    kernel: str, arguments: Sequence[Argument], args: Sequence[Any], named: Mapping[str, Any]
+) -> dict[str, Any]:
+    names = [argument.name for argument in arguments]
+    if len(args) > len(names):
+        raise UsageError(
+            f"{kernel} takes {len(names)} inputs ({', '.join(names)}), and got {len(args)}. "
+            "Constants go to load, and a place for the result to 'out='."
+        )
+    given = dict(zip(names, args, strict=False))
+    for name in named:
+        if name not in names:
+            raise UsageError(f"{kernel}: {unknown('input', name, names)}")
+        if name in given:
+            raise UsageError(f"{kernel} got the input '{name}' twice.")
+    return given | dict(named)
+
+
+def _input(argument: Argument, value: Any) -> Any:
+    if argument.is_scalar:
+        is_integer = np.dtype(argument.dtype).kind in "iub"
+        if not isinstance(value, numbers.Integral if is_integer else numbers.Real):
+            raise UsageError(f"'{argument.name}' must be one {argument.dtype}, not {value!r}.")
+        value = np.dtype(argument.dtype).type(value).item()
+    else:
+        value = _array(argument, value)
+        value = value if _is_plain(value) else aligned(value)
+    if argument.limit_is_strict and argument.index_limit is not None:
+        low, high = np.min(value), np.max(value)
+        if low < 0 or high >= argument.index_limit:
+            raise UsageError(
+                f"'{argument.name}' holds the index {low if low < 0 else high}. "
+                f"Its values must be from 0 to {argument.index_limit - 1}."
+            )
+    return value
+
+
+def _output(argument: Argument, value: Any) -> Array:
+    array = _array(argument, value)
+    if not array.flags.writeable or isinstance(value, np.generic):
+        raise UsageError(f"the array given for the output '{argument.name}' is read-only.")
+    return array
+
+
+def _array(argument: Argument, value: Any) -> Array:
+    try:
+        is_numpy = isinstance(value, np.ndarray | np.generic)
+        array = np.asarray(value) if is_numpy else np.from_dlpack(value)
+    except (AttributeError, TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise UsageError(
+            f"'{argument.name}' must be a NumPy or DLPack array in host memory, "
+            f"and a {type(value).__name__} is not usable as one ({error})."
+        ) from None
+    if array.shape != argument.shape:
+        raise UsageError(
+            f"'{argument.name}' has the shape {array.shape}, and this kernel is for "
+            f"{argument.shape}. A kernel serves the one shape that it was tuned for."
+        )
+    if array.dtype != np.dtype(argument.dtype):
+        raise UsageError(
+            f"'{argument.name}' has the dtype {array.dtype}, and this kernel is for "
+            f"{argument.dtype}. Convert it with .astype('{argument.dtype}')."
+        )
+    return array
+
+
+def _is_plain(array: Array) -> bool:
+    return bool(array.flags.c_contiguous and array.flags.aligned)
+
+
+def _snapshot(value: Any) -> Any:
+    return aligned(value) if isinstance(value, np.ndarray) else value

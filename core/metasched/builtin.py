@@ -1,0 +1,51 @@
+"""The core's own plugin: what is built in arrives through the same hooks as everything else."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+from metasched.cost.boosted import BoostedTrees
+from metasched.cost.model import CostModel
+from metasched.cpu.backend import CpuBackend
+from metasched.measure.measurer import LocalMeasurer, MeasurerFactory
+from metasched.plugins.backend import Backend
+from metasched.plugins.hookspecs import hookimpl
+from metasched.plugins.reader import Reader
+from metasched.search.evolution import Evolution
+from metasched.search.strategy import RandomSearch, StrategyFactory
+from metasched.workloads.catalogue import CatalogueReader, PaperReader
+from metasched.workloads.einsum import EinsumReader
+from metasched.workloads.script import ScriptReader
+
+
+@hookimpl
+def metasched_spaces() -> Iterable[Path]:
+    site = Path(__file__).parents[1]
+    is_checkout = site.name == "core"  # An editable install, whose carried copy goes stale.
+    return sorted(
+        ((site.parent if is_checkout else site / "_metasched_carried") / "spaces").glob("*.yaml")
+    )
+
+
+@hookimpl
+def metasched_strategies() -> Mapping[str, StrategyFactory]:
+    return {"evolution": Evolution, "random": RandomSearch}
+
+
+@hookimpl
+def metasched_cost_models() -> Mapping[str, Callable[[], CostModel]]:
+    return {"xgboost": BoostedTrees}
+
+
+@hookimpl
+def metasched_measurers() -> Mapping[str, MeasurerFactory]:
+    return {"local": LocalMeasurer}
+
+
+@hookimpl
+def metasched_backends() -> Iterable[Backend]:
+    return [CpuBackend()]
+
+
+@hookimpl
+def metasched_readers() -> Iterable[Reader]:
+    return [ScriptReader(), EinsumReader(), PaperReader(), CatalogueReader()]

@@ -1,0 +1,129 @@
+"""The commands that only look: show, plugins, spaces and doctor."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import click
+
+from metasched.cli import options
+from metasched.errors import UsageError
+
+if TYPE_CHECKING:
+    from metasched.driver.session import Settings
+    from metasched.driver.show import Form
+    from metasched.plugins.registry import Registry
+
+
+@click.command()
+@click.argument("what", metavar="[WORKLOAD|DIR]", required=False)
+@click.option("--loops", is_flag=True, help="Print the loop nest.")
+@click.option("--asm", "--source", is_flag=True, help="Print the assembly, or the CUDA source.")
+@options.shared
+def show(
+    what: str | None, loops: bool, asm: bool, db: Path | None, as_json: bool, **settings: Any
+) -> None:
+    """Print a winning schedule as Python.
+
+    It is a workload's best record, an artifact's schedule, or that of the workload tuned last.
+    """
+    if loops and asm:
+        raise UsageError("give --loops or --asm, not both.")
+    options.import_compiler()
+    from metasched.driver.show import show
+
+    form: Form = "loops" if loops else "asm" if asm else "python"
+    text = show(what, form, db, cast("Settings", settings))
+    if as_json:
+        options.print_json({form: text})
+    else:
+        click.echo(text, nl=False)
+
+
+@click.command()
+@options.disable_plugin
+@options.as_json
+def plugins(disable_plugins: tuple[str, ...], as_json: bool) -> None:
+    """List the installed plugins, and what each provides."""
+    found = _discover(disable_plugins).plugins
+    if as_json:
+        fields = ("name", "version", "distribution", "error")
+        options.print_json(
+            [{key: getattr(p, key) for key in fields} | {"rules": p.names("rule")} for p in found]
+        )
+        return
+    for plugin in found:
+        click.echo(f"{plugin.name} {plugin.version} ({plugin.distribution})")
+        if plugin.error:
+            click.echo(f"  did not load: {plugin.error}")
+        for kind, things in plugin.provides.items():
+            click.echo(f"  {kind:12}{', '.join(things)}")
+
+
+@click.command()
+@click.argument("space", metavar="[NAME|FILE]", required=False)
+@click.option("--space", "space_option", hidden=True)
+@options.disable_plugin
+@options.as_json
+def spaces(
+    space: str | None, space_option: str | None, disable_plugins: tuple[str, ...], as_json: bool
+) -> None:
+    """List the spaces. Given one, check it and print it with every option resolved."""
+    registry = _discover(disable_plugins)
+    import yaml
+
+    from metasched.space.resolve import load_space
+
+    if chosen := space or space_option:
+        manifest = load_space(chosen, registry).as_manifest()
+        if as_json:
+            options.print_json(manifest)
+        else:
+            click.echo(yaml.safe_dump(manifest, sort_keys=False), nl=False)
+        return
+    rows = [_space_row(name, registry) for name in registry.all("space")]
+    if as_json:
+        options.print_json(rows)
+        return
+    for row in rows:
+        click.echo(f"{row['name']:18}{row.get('description', 'unavailable: ' + str(row['error']))}")
+
+
+def _space_row(name: str, registry: Registry) -> dict[str, Any]:
+    from metasched.space.resolve import load_space
+
+    try:
+        space = load_space(name, registry)
+    except UsageError as error:
+        return {"name": name, "error": str(error)}
+    rules = [rule.name for rule in space.rules]
+    details = {"target": space.target, "description": space.description, "rules": rules}
+    return {"name": name, **details, "error": None}
+
+
+@click.command()
+@options.db
+@options.as_json
+def doctor(db: Path | None, as_json: bool) -> int:
+    """Check that this installation can tune, and say how to mend what cannot."""
+    options.start_workers()
+    from metasched.driver.doctor import examine
+
+    findings = list(examine(db))
+    if as_json:
+        options.print_json([vars(finding) for finding in findings])
+    else:
+        for finding in findings:
+            click.echo(f"{'ok' if finding.ok else 'FAILED':8}{finding.check:16}{finding.detail}")
+    return int(not all(finding.ok for finding in findings))
+
+
+def _discover(disabled: tuple[str, ...]) -> Registry:
+    options.import_compiler()
+    from metasched.plugins.registry import Registry
+
+    return Registry.discover(disabled)
+
+
+COMMANDS = [show, plugins, spaces, doctor]

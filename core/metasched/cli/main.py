@@ -1,0 +1,53 @@
+"""The `metasched` command. Nothing imported at the top of `cli` may import TVM."""
+
+import sys
+
+import click
+
+from metasched.cli import inspecting, tuning
+from metasched.cli.options import import_compiler
+from metasched.errors import MetaschedError, UsageError, unknown
+
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if command := super().get_command(ctx, cmd_name):
+            return command
+        import_compiler()
+        from metasched.plugins.registry import Registry
+
+        provided: dict[str, click.Command] = Registry.discover().all("command")
+        if cmd_name not in provided:
+            raise UsageError(unknown("command", cmd_name, [*self.commands, *provided]))
+        return provided[cmd_name]
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*tuning.COMMANDS, *inspecting.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Plugins may add commands: 'metasched plugins' lists them.",
+)
+@click.version_option(package_name="metasched")
+def cli() -> None:
+    """Tune a tensor operator into a checked, fast kernel.
+
+    \b
+      metasched tune matmul:m=1024,n=1024,k=1024 --time 30s -o out
+    """
+
+
+def main(args: list[str] | None = None) -> None:
+    """Exits with 0 when done, 1 on failure, 2 on bad input and 130 when interrupted."""
+    try:
+        status = cli.main(args, prog_name="metasched", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        status = error.exit_code
+    except MetaschedError as error:
+        click.echo(f"error: {error}", err=True)
+        status = 2 if isinstance(error, UsageError) else 1
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("interrupted", err=True)
+        status = 130
+    sys.exit(status or 0)

@@ -1,0 +1,98 @@
+"""Options and start-up that the commands share."""
+
+import importlib
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from metasched.measure.forkserver import ForkServer
+from metasched.quick_import import without_torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+WORKLOAD_HELP = """\b
+WORKLOAD is one of:
+  matmul:m=1024,n=1024,k=1024                 an operator from the catalogue
+  paper:C2D                                   one of the MetaSchedule paper's
+  'einsum:bik,bkj->bij:b=12,i=128,j=128,k=64'
+  ops.py:my_op                                a PrimFunc or TE tensors of your own
+"""
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    name = "duration"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        part = r"(\d+\.?\d*|\.\d+)\s*(ms|min|s|m|h|$)"
+        text = str(value).strip().lower()
+        seconds = sum(float(n) * _SECONDS[unit or "s"] for n, unit in re.findall(part, text))
+        if not re.fullmatch(rf"(?:{part}\s*)+", text) or seconds <= 0:
+            self.fail(f"'{value}' is not a duration. Write it like 30s, 10m or 1h30m.", param, ctx)
+        return seconds
+
+
+def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+db = click.option(
+    "--db", type=Path, metavar="FILE", help="The store of records.  [default: one per user]"
+)
+disable_plugin = click.option(
+    "--disable-plugin", "disable_plugins", multiple=True, metavar="NAME", help="Leave a plugin out."
+)
+seed = click.option("--seed", type=int, default=0, help="Seeds every random choice.")
+wide = click.option("--wide", is_flag=True, help="No priors: all legal choices are equally likely.")
+shared = _all_of(
+    click.option("--space", metavar="NAME|FILE", help="The search space.  [default: the target's]"),
+    click.option(
+        "--target", metavar="TARGET", help="host, cpu:MCPU or cuda:sm_90.  [default: host]"
+    ),
+    click.option(
+        "--threads", type=int, help="Threads for the kernel.  [default: all usable cores]"
+    ),
+    click.option(
+        "--const",
+        "constants",
+        multiple=True,
+        metavar="NAME",
+        help="This input is a constant weight, which may be packed ahead of time. Repeatable.",
+    ),
+    disable_plugin,
+    db,
+    as_json,
+)
+
+
+def output(help_text: str, *, required: bool = False) -> Callable[[F], F]:
+    return click.option(
+        "-o", "--output", type=Path, metavar="DIR", required=required, help=help_text
+    )
+
+
+def import_compiler() -> None:
+    with without_torch():
+        importlib.import_module("tvm")
+
+
+def start_workers() -> None:
+    """Start the fork server first, so that its import of TVM and ours overlap."""
+    click.get_current_context().with_resource(ForkServer.shared())
+    import_compiler()
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, default=str))

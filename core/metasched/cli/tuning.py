@@ -1,0 +1,121 @@
+"""The commands that make kernels: tune, build and sample."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from metasched.cli import options
+from metasched.cli.progress import format_seconds, format_speed, progress_display
+
+if TYPE_CHECKING:
+    from metasched.driver.tune import TuneResult
+
+_INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time covers too.
+
+
+@click.command(epilog=options.WORKLOAD_HELP)
+@click.argument("workload")
+@options.output("Write the kernel here, for metasched.load.")
+@click.option("--time", type=options.Duration(), help="Bound the whole command: 30s, 10m, 1h.")
+@click.option("--trials", type=int, help="The total to reach, earlier runs included.")
+@options.seed
+@click.option(
+    "--strategy", default="evolution", show_default=True, help="Or random, or a plugin's."
+)
+@click.option("--cost-model", default="xgboost", show_default=True, help="Or a plugin's.")
+@click.option("--measurer", default="local", show_default=True, help="Or a plugin's.")
+@options.wide
+@options.shared
+def tune(as_json: bool, **arguments: Any) -> int:
+    """Search for the fastest kernel. With no budget, stop when it stops improving."""
+    started = time.monotonic() - _INTERPRETER_SECONDS
+    with progress_display() as on_progress:
+        options.start_workers()
+        from metasched.driver.tune import Interrupted, tune
+
+        try:
+            result = tune(**arguments, on_progress=on_progress, started=started)
+            status = 1 if result.error else 0
+        except Interrupted as interruption:
+            result, status = interruption.result, 130
+    if result.error:
+        click.echo(f"error: {result.error}\nThe result is the untuned program.", err=True)
+    if as_json:
+        options.print_json({key: value for key, value in vars(result).items() if key != "traces"})
+    else:
+        click.echo(_summary(result))
+    return status
+
+
+def _summary(result: TuneResult) -> str:
+    lines = [f"latency   {format_speed(result.latency_s, result.gflops)}"]
+    if untuned := result.untuned_latency_s:
+        lines.append(
+            f"untuned   {format_seconds(untuned)} ({untuned / result.latency_s:.1f}x slower)"
+        )
+    lines.append(
+        f"trials    {result.trials} in {result.wall_s:.1f} s, {result.reused} from the store"
+    )
+    if result.failures:
+        lines.append(f"failures  {_counts(result.failures)}")
+    lines.append(f"artifact  {result.artifact or 'none: add -o DIR, or run metasched build'}")
+    return "\n".join(lines)
+
+
+@click.command(epilog=options.WORKLOAD_HELP)
+@click.argument("workload")
+@options.output("Write the kernel here, for metasched.load.", required=True)
+@options.shared
+def build(as_json: bool, **arguments: Any) -> None:
+    """Export with no search: the best records, or else the space's defaults."""
+    options.start_workers()
+    from metasched.driver.build import build
+
+    result = build(**arguments)
+    for warning in result.warnings:
+        click.echo(f"warning: {warning}", err=True)
+    if as_json:
+        options.print_json(vars(result))
+        return
+    recorded = f" ({format_seconds(result.latency_s)})" if result.latency_s else ""
+    click.echo(f"schedule  from the {', '.join(sorted(set(result.sources)))}{recorded}")
+    click.echo(f"checked   on {result.checked_on}\nartifact  {result.artifact}")
+
+
+@click.command(epilog=options.WORKLOAD_HELP)
+@click.argument("workload")
+@click.option("-n", type=int, default=10, show_default=True, help="How many programs to draw.")
+@click.option("--check", is_flag=True, help="Compare each with the unscheduled program.")
+@options.output("Keep each program's generated source and schedule here.")
+@options.seed
+@options.wide
+@options.shared
+def sample(as_json: bool, db: object, **arguments: Any) -> int:
+    """Draw programs from a space and compile them. Nothing is timed or stored."""
+    options.start_workers()
+    from metasched.driver.sample import sample
+
+    result = sample(**arguments)
+    firsts = {s.failure.cause: s.failure for s in reversed(result.samples) if s.failure}
+    for failure in firsts.values():
+        click.echo(f"first failure of its kind, {failure}", err=True)
+    report: dict[str, Any] = {"sampled": result.sampled, "valid": result.valid}
+    if result.checked_on:
+        report |= {"correct": result.correct, "checked_on": result.checked_on}
+    if as_json:
+        options.print_json(report | {"failures": result.failures})
+    else:
+        for key, value in (report | {"failures": _counts(result.failures) or "none"}).items():
+            click.echo(f"{key.replace('_', ' '):12}{value}")
+    return int(result.valid == 0 or result.correct not in (None, result.valid))
+
+
+def _counts(failures: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {cause}" for cause, count in sorted(failures.items()))
+
+
+COMMANDS = [tune, build, sample]

@@ -1,0 +1,69 @@
+"""The default cost model: gradient-boosted trees, trained as the search goes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from metasched.cost.features import is_current
+from metasched.cost.model import CostModel
+from metasched.ir.signature import Array
+from metasched.ir.workload import Workload
+from metasched.language.trial import Candidate, Trial
+
+_PARAMETERS = {
+    "max_depth": 5,
+    "eta": 0.2,
+    "min_child_weight": 0.3,
+    "lambda": 0.3,
+    "colsample_bynode": 0.5,
+    "max_bin": 32,
+    "nthread": 1,  # Its threads would spin on the cores where kernels are timed.
+    "verbosity": 0,
+}
+_ROUNDS = 30
+_MAX_ROWS = 1024
+_REFIT_GROWTH = 1.05
+
+
+class BoostedTrees(CostModel):
+    def __init__(self) -> None:
+        self._samples: defaultdict[str, list[tuple[Array, float]]] = defaultdict(list)
+        self._booster: Any = None
+        self._fitted_rows = 0
+
+    def update(self, workload: Workload, trials: Sequence[Trial]) -> None:
+        self._samples[workload.key] += [
+            (trial.candidate.features, 1 / trial.latency)
+            for trial in trials
+            if trial.candidate and is_current(trial.candidate.features)
+        ]
+
+    def predict(self, workload: Workload, candidates: Sequence[Candidate]) -> Array:
+        rows = sum(map(len, self._samples.values()))
+        if rows > self._fitted_rows * _REFIT_GROWTH:
+            self._fit()
+            self._fitted_rows = rows
+        if self._booster is None or not candidates:
+            return np.zeros(len(candidates))
+        return np.asarray(self._booster.inplace_predict(np.stack([c.features for c in candidates])))
+
+    def _fit(self) -> None:
+        import xgboost  # A second to import, which commands that do not search should not pay.
+
+        groups = [samples for samples in self._samples.values() if samples]
+        features = np.stack([row for samples in groups for row, _ in samples])
+        speeds = [np.array([speed for _, speed in samples]) for samples in groups]
+        labels = np.concatenate([group / (group.max() or 1) for group in speeds])
+        keep = _thinned(labels)
+        # Telling fast from faster matters more than slow from slower.
+        data = xgboost.DMatrix(features[keep], labels[keep], weight=0.25 + labels[keep], nthread=1)
+        self._booster = xgboost.train(_PARAMETERS, data, _ROUNDS)
+
+
+def _thinned(labels: Array) -> Array:
+    """The fastest rows and an even spread of the others, so that training time stays bounded."""
+    ranked = np.argsort(-labels)
+    half = _MAX_ROWS // 2
+    return np.concatenate([ranked[:half], ranked[half :: max(1, len(ranked) // half)]])

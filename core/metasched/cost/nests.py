@@ -1,0 +1,113 @@
+"""Each store of a scheduled program, seen as a loop nest with the memory that it walks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import ir, s_tir, tirx
+
+from metasched.ir.exprs import constant, evaluate, find
+from metasched.ir.signature import Array
+
+_UNKNOWN_EXTENT = 8
+
+
+@dataclass(frozen=True)
+class Level:
+    """One loop of a nest."""
+
+    var: ir.Var
+    extent: int
+    kind: str
+    """`serial`, `parallel`, `vectorized`, `unrolled`, or the GPU index that it is bound to."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """How one access moves through memory."""
+
+    itemsize: int
+    strides: Array
+    """For each loop, the elements moved by its first step."""
+    moves: Array
+    """For each loop, whether it moves the access at all."""
+    footprints: Array
+    """For each loop, the bytes touched by it and those inside; last, by one iteration."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    levels: tuple[Level, ...]
+    store: tirx.Stmt
+    bindings: tuple[s_tir.SBlockRealize, ...]
+
+    @property
+    def iterations(self) -> int:
+        return math.prod(level.extent for level in self.levels)
+
+    @property
+    def is_guarded(self) -> bool:
+        return any(constant(realize.predicate) != 1 for realize in self.bindings)
+
+    def extent_of(self, kind: str) -> int:
+        return math.prod(level.extent for level in self.levels if level.kind.startswith(kind))
+
+    def walks(self) -> list[Walk]:
+        """The store's, then each load's. An intrinsic counts by the regions of its block."""
+        extents = np.array([level.extent for level in self.levels], np.int64)
+        # Evaluate every index at the origin, one step along each loop, and each loop's far end.
+        steps = np.diag(np.minimum(extents - 1, 1))
+        points = np.vstack([np.zeros_like(extents), steps, np.diag(extents - 1)])
+        values = {level.var: points[:, i] for i, level in enumerate(self.levels)}
+        for realize in self.bindings:
+            for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
+                values[axis.var] = evaluate(value, values)
+        return [_walk(*access, values, extents) for access in self._accesses()]
+
+    def _accesses(self) -> list[tuple[Any, Any]]:
+        store = self.store
+        if isinstance(store, tirx.BufferStore):
+            loads = [
+                x for x in find(store.value, ir.TensorLoad) if not x.source.same_as(store.buffer)
+            ]
+            return [(store.buffer, store.indices), *((x.source, x.indices) for x in loads)]
+        regions = [r for b in self.bindings[-1:] for r in (*b.block.writes, *b.block.reads)]
+        return [(r.source, [span.min for span in r.region]) for r in regions]
+
+
+def nests(
+    node: tirx.Stmt, levels: tuple[Level, ...] = (), bindings: tuple[s_tir.SBlockRealize, ...] = ()
+) -> Iterator[Nest]:
+    if isinstance(node, tirx.For):
+        bound = node.thread_binding
+        kind = str(bound.thread_tag) if bound is not None else tirx.ForKind(node.kind).name.lower()
+        level = Level(node.loop_var, constant(node.extent) or _UNKNOWN_EXTENT, kind)
+        yield from nests(node.body, (*levels, level), bindings)
+    elif isinstance(node, tirx.SeqStmt):
+        for child in node.seq:
+            yield from nests(child, levels, bindings)
+    elif isinstance(node, s_tir.SBlockRealize):
+        yield from nests(node.block.body, levels, (*bindings, node))
+    else:
+        yield Nest(levels, node, bindings)
+
+
+def _walk(buffer: ir.Var, indices: Any, values: dict[ir.Var, Any], extents: Array) -> Walk:
+    depth = len(extents)
+    shape = np.array([constant(size) or 1 for size in buffer.shape], np.int64)
+    at = np.zeros((len(shape), 1 + 2 * depth), np.int64)
+    for dim, index in enumerate(indices):
+        at[dim] = evaluate(index, values)
+    offsets = at[:, 1:] - at[:, :1]
+    step, reach = offsets[:, :depth], np.abs(offsets[:, depth:])
+    pitch = np.cumprod(np.append(shape[1:], 1)[::-1])[::-1][: len(shape)]
+    moves = (reach > 0).any(axis=0)
+
+    inward = np.s_[..., ::-1]
+    spans = np.minimum(1 + np.cumsum(reach[inward], axis=-1)[inward], shape[:, None])
+    visits = np.cumprod(np.where(moves, extents, 1.0)[inward])[inward]
+    elements = np.append(np.minimum(spans.prod(axis=0, dtype=float), visits), 1)
+    itemsize = max(1, buffer.dtype.bits // 8)
+    return Walk(itemsize, np.abs(pitch @ step), moves, elements * itemsize)

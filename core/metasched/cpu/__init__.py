@@ -1,0 +1,1 @@
+"""The back end for processors: LLVM code in a shared library."""

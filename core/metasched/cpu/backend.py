@@ -1,0 +1,50 @@
+"""The `cpu` back end."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from metasched.cpu import host, linker, targets
+from metasched.cpu.lowering import lower
+from metasched.cpu.runtime import LIBRARY, CpuExecutable
+from metasched.ir.signature import Signature
+from metasched.ir.staging import Staged
+from metasched.ir.target import CpuTarget, Target
+from metasched.plugins.backend import Backend, Executable
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    source_suffix = ".s"
+
+    def target(self, arch: str | None, threads: int | None) -> CpuTarget:
+        return targets.describe(arch, threads)
+
+    def require_toolchain(self, target: Target) -> None:
+        linker.require_compiler(_cpu(target).machine)
+
+    def obstacle(self, target: Target) -> str | None:
+        return host.obstacle(_cpu(target).machine, target.arch, _cpu(target).features)
+
+    def stand_in(self, target: Target) -> Target:
+        return self.target(None, target.threads)
+
+    def source(self, staged: Staged, target: Target) -> str:
+        return str(lower(staged.module, _cpu(target)).inspect_source("asm"))
+
+    def build(self, staged: Staged, target: Target, folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            kernel_object = Path(scratch, "kernel.o")
+            lower(staged.module, _cpu(target)).write_to_file(str(kernel_object))
+            linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine)
+
+    def open(
+        self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
+    ) -> Executable:
+        return CpuExecutable(files, signature, target)
+
+
+def _cpu(target: Target) -> CpuTarget:
+    assert isinstance(target, CpuTarget)
+    return target

@@ -1,0 +1,72 @@
+"""From scheduled functions to an LLVM module."""
+
+import functools
+
+import tvm
+from tvm import ir, s_tir, tirx
+
+from metasched.cpu.masks import mask_guarded_lanes
+from metasched.cpu.targets import for_llvm
+from metasched.ir.exprs import substitute
+from metasched.ir.target import CpuTarget
+
+
+def lower(module: ir.IRModule, target: CpuTarget) -> tvm.runtime.Module:
+    llvm = for_llvm(target)
+    module = ir.IRModule({name: _unaligned(func) for name, func in module.functions.items()})
+    module = tirx.transform.BindTarget(llvm.with_host(llvm))(module)
+    return tvm.get_global_func("target.build.llvm")(_pipeline()(module), llvm)
+
+
+@functools.cache
+def _pipeline() -> ir.transform.Pass:
+    """TVM's lowering passes that concern a processor, with masking added."""
+    blocks, loops = s_tir.transform, tirx.transform
+    return ir.transform.Sequential(
+        [
+            blocks.CanonicalizeLoop(),
+            blocks.LowerInitBlock(),
+            blocks.PlanAndUpdateBufferAllocationLocation(),
+            blocks.ConvertBlocksToOpaque(),
+            blocks.CompactBufferAllocation(),
+            blocks.LowerMatchBuffer(),
+            blocks.StmtSimplify(),
+            blocks.LowerOpaqueBlock(),
+            loops.FlattenBuffer(),
+            loops.BF16ComputeLegalize(),
+            loops.NarrowDataType(32),
+            blocks.LoopPartition(),
+            loops.Apply(mask_guarded_lanes),
+            loops.VectorizeLoop(True),
+            loops.StorageRewrite(),
+            loops.UnrollLoop(),
+            loops.StmtSimplify(),
+            loops.RemoveNoOp(),
+            blocks.RewriteUnsafeSelect(),
+            loops.FP8ComputeLegalize(),
+            loops.MakePackedAPI(),
+            loops.FP8StorageLegalize(),
+            loops.BF16StorageLegalize(),
+            loops.LowerTVMBuiltin(),
+            loops.LowerIntrin(),
+        ]
+    )
+
+
+def _unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Withdraw TVM's promise that arguments start on 64 bytes, which few NumPy arrays do.
+
+    Unaligned vector moves cost nothing on aligned data, and far less than a copy on the rest.
+    """
+    relaxed = {
+        param: tirx.decl_buffer(
+            param.shape,
+            param.dtype,
+            param.name,
+            data_alignment=max(1, param.dtype.bits // 8),
+            layout=None,
+        )
+        for param in func.params
+        if tirx.is_buffer_var(param)
+    }
+    return substitute(func, relaxed)

@@ -1,0 +1,145 @@
+"""Vector loops whose lanes are guarded, as masked loads and stores.
+
+TVM turns a vectorised loop into a scalar one as soon as a condition depends on the lane, which is
+the case at every ragged edge and in most padding. That is a hundred times slower.
+"""
+
+import functools
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from metasched.ir.exprs import constant, find, is_call, substitute
+
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+_UNMASKABLE = ("bool", "bfloat16")  # Later passes change how these are stored.
+
+
+class _Unsupported(Exception):
+    """The loop is left to TVM."""
+
+
+def mask_guarded_lanes(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Expects flattened buffers."""
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _masked)))
+
+
+def _masked(loop: tirx.For) -> tirx.Stmt:
+    if loop.kind != tirx.ForKind.VECTORIZED:
+        return loop
+    vectorizer = _Vectorizer(loop)
+    conditions = [branch.condition for branch in find(loop.body, tirx.IfThenElse)]
+    conditions += [c.args[0] for c in find(loop.body, ir.Call) if is_call(c, "if_then_else")]
+    if not any(map(vectorizer.varies, conditions)):
+        return loop
+    try:
+        return vectorizer.statement(loop.body, None)
+    except _Unsupported:
+        return loop
+
+
+class _Vectorizer:
+    def __init__(self, loop: tirx.For) -> None:
+        self._lane = loop.loop_var
+        self._lanes = int(loop.extent)
+        self._analyzer = sym.Analyzer()
+        self._analyzer.bind(self._lane, ir.Range.from_min_extent(loop.min, loop.extent))
+
+    def varies(self, expr: Any) -> bool:
+        return self._lane in set(find(expr, ir.Var))
+
+    def statement(self, node: tirx.Stmt, mask: Any) -> tirx.Stmt:
+        if isinstance(node, tirx.IfThenElse) and node.else_case is None:
+            uniform, varying = self._split(node.condition)
+            # With its first lane on, whatever the body loads for all lanes alike is in bounds.
+            uniform += [self._first_lane_of_prefix(condition) for condition in varying]
+            body = self.statement(node.then_case, self._narrowed(mask, varying))
+            return tirx.IfThenElse(_all(uniform), body, None)
+        if not isinstance(node, tirx.BufferStore):
+            raise _Unsupported
+        value, index = self._widen(node.value, mask, all_off=False), self._ramp(node)
+        if mask is None:
+            return tirx.BufferStore(node.buffer, value, [index])
+        return tirx.Evaluate(tirx.op.masked_store(node.buffer, value, index, mask))
+
+    def _widen(self, expr: Any, mask: Any, *, all_off: bool) -> Any:
+        """`expr` for all lanes at once. `all_off` says that `mask` may have no lane on."""
+        widen = functools.partial(self._widen, mask=mask, all_off=all_off)
+        if not self.varies(expr):
+            if all_off and find(expr, ir.TensorLoad):
+                raise _Unsupported
+            return tirx.Broadcast(expr, self._lanes)
+        dtype = f"{expr.ty.dtype}x{self._lanes}"
+        if isinstance(expr, ir.Var):
+            return tirx.Ramp(tirx.const(0, expr.ty), tirx.const(1, expr.ty), self._lanes)
+        if isinstance(expr, ir.TensorLoad):
+            if mask is None:
+                return tirx.BufferLoad(expr.source, [self._ramp(expr)])
+            return tirx.op.masked_load(dtype, expr.source, self._ramp(expr), mask)
+        if is_call(expr, "if_then_else"):
+            return self._branch(*expr.args, mask, all_off=all_off)
+        if (
+            isinstance(expr, ir.Call)
+            and isinstance(expr.op, ir.Op)
+            and expr.op.get_attr("TVectorizable")
+        ):
+            return tirx.call_intrin(dtype, expr.op, *map(widen, expr.args))
+        if isinstance(expr, tirx.Cast):
+            return tirx.Cast(dtype, widen(expr.value))
+        if isinstance(expr, tirx.Select):
+            return tirx.Select(*map(widen, (expr.condition, expr.true_value, expr.false_value)))
+        if isinstance(expr, tirx.Not):
+            return tirx.Not(widen(expr.a))
+        may_trap = isinstance(expr, _DIVISIONS) and "int" in dtype and constant(expr.b) is None
+        if hasattr(expr, "b") and not may_trap:
+            return type(expr)(widen(expr.a), widen(expr.b))
+        raise _Unsupported
+
+    def _branch(
+        self, condition: Any, then: Any, otherwise: Any, mask: Any, *, all_off: bool
+    ) -> Any:
+        if find(condition, ir.TensorLoad) or find(otherwise, ir.TensorLoad):
+            raise _Unsupported
+        uniform, varying = self._split(condition)
+        fallback = self._widen(otherwise, mask, all_off=all_off)
+        value = self._widen(then, self._narrowed(mask, varying), all_off=all_off or bool(varying))
+        if varying:
+            value = tirx.Select(self._narrowed(None, varying), value, fallback)
+        if not uniform:
+            return value
+        return tirx.call_intrin(value.ty, "prim.if_then_else", _all(uniform), value, fallback)
+
+    def _split(self, condition: Any) -> tuple[list[Any], list[Any]]:
+        """The terms of a conjunction that all lanes share, and those that they do not."""
+        if isinstance(condition, tirx.And):
+            (a, b), (c, d) = self._split(condition.a), self._split(condition.b)
+            return a + c, b + d
+        if is_call(condition, "likely"):
+            return self._split(condition.args[0])
+        return ([], [condition]) if self.varies(condition) else ([condition], [])
+
+    def _narrowed(self, mask: Any, conditions: list[Any]) -> Any:
+        terms = [self._widen(condition, None, all_off=False) for condition in conditions]
+        return _all(terms if mask is None else [mask, *terms]) if terms else mask
+
+    def _first_lane_of_prefix(self, condition: Any) -> Any:
+        if not isinstance(condition, tirx.LT) or self._slope(condition.a - condition.b) != 1:
+            raise _Unsupported
+        return substitute(condition, {self._lane: tirx.const(0, self._lane.ty)})
+
+    def _ramp(self, access: Any) -> tirx.Ramp:
+        buffer = access.source if isinstance(access, ir.TensorLoad) else access.buffer
+        index = self._analyzer.simplify(access.indices[0])
+        if self._slope(index) != 1 or str(buffer.dtype) in _UNMASKABLE:
+            raise _Unsupported
+        base = substitute(index, {self._lane: tirx.const(0, self._lane.ty)})
+        return tirx.Ramp(base, tirx.const(1, index.ty), self._lanes)
+
+    def _slope(self, expr: Any) -> int | None:
+        coefficients = sym.detect_linear_equation(expr, [self._lane])
+        return constant(coefficients[0]) if coefficients and not find(expr, ir.TensorLoad) else None
+
+
+def _all(conditions: list[Any]) -> Any:
+    return functools.reduce(tirx.And, conditions)

@@ -1,0 +1,90 @@
+"""Checking that this installation can tune."""
+
+import contextlib
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from metasched.artifact.load import load
+from metasched.cpu import linker, targets
+from metasched.driver.build import build
+from metasched.errors import MetaschedError
+from metasched.plugins.registry import Registry
+from metasched.store.store import Store
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+
+
+def examine(db: Path | None) -> Iterator[Finding]:
+    checks: dict[str, Callable[[], str]] = {
+        "python": lambda: f"{platform.python_version()} on {platform.system()}",
+        "tvm": _tvm,
+        "processor": _processor,
+        "C compiler": _compiler,
+        "plugins": _plugins,
+        "store": lambda: _store(db),
+        "a small kernel": _kernel,
+    }
+    for name, check in checks.items():
+        try:
+            yield Finding(name, True, check())
+        except MetaschedError as error:
+            yield Finding(name, False, str(error))
+
+
+def _tvm() -> str:
+    pins = [line for line in metadata.requires("metasched") or () if line.startswith("apache-tvm")]
+    for name, _, wanted in (pin.partition("==") for pin in pins):
+        if metadata.version(name) != wanted:
+            raise MetaschedError(
+                f"{name} is {metadata.version(name)}, and other versions than {wanted} can crash. "
+                f"Run: pip install {' '.join(pins)}"
+            )
+    return ", ".join(pins)
+
+
+def _processor() -> str:
+    target = targets.describe(None, None)
+    return (
+        f"{target.device} ({target}), {target.threads} threads, {target.vector_registers} vector "
+        f"registers of {target.vector_bits} bits, L1 {target.l1_bytes >> 10} KiB, "
+        f"L2 {target.l2_bytes >> 10} KiB"
+    )
+
+
+def _compiler() -> str:
+    machine = targets.describe(None, None).machine
+    linker.require_compiler(machine)
+    return " ".join(linker.find_compiler(machine))
+
+
+def _plugins() -> str:
+    registry = Registry.discover()
+    for plugin in registry.plugins:
+        if plugin.error:
+            raise MetaschedError(plugin.failure)
+    return ", ".join(plugin.name for plugin in registry.plugins)
+
+
+def _store(db: Path | None) -> str:
+    with contextlib.closing(Store(db)) as store, store.transaction():
+        return str(store.path)
+
+
+def _kernel() -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        result = build("matmul:m=64,n=64,k=64", output=folder, db=Path(folder, "records.db"))
+        ones = np.ones((64, 64), np.float32)
+        if result.warnings or not np.array_equal(load(folder)(ones, ones), ones @ ones):
+            raise MetaschedError("\n".join(result.warnings) or "the loaded kernel is wrong.")
+    return "scheduled, built, checked, loaded and run"

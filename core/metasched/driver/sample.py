@@ -1,0 +1,124 @@
+"""`metasched.sample`."""
+
+import random
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from metasched.artifact.folder import require_writable
+from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.errors import UsageError
+from metasched.ir.workload import Workload
+from metasched.language.printing import as_python
+from metasched.language.sampler import Recipe
+from metasched.language.trial import Candidate, Failure
+from metasched.measure.bench import COMPILING
+from metasched.measure.builder import Built
+from metasched.measure.deadline import Deadline
+from metasched.search.proposer import Proposer
+
+
+@dataclass
+class Sample:
+    workload: Workload
+    candidate: Candidate | None = None
+    failure: Failure | None = None
+    is_valid: bool = False
+    """It passed the validators and compiled."""
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    samples: list[Sample]
+    checked_on: str | None
+    """The target that the check ran on, which may be a stand-in. None with no check."""
+
+    @property
+    def sampled(self) -> int:
+        return len(self.samples)
+
+    @property
+    def valid(self) -> int:
+        return sum(sample.is_valid for sample in self.samples)
+
+    @property
+    def correct(self) -> int | None:
+        return None if self.checked_on is None else sum(not s.failure for s in self.samples)
+
+    @property
+    def failures(self) -> dict[str, int]:
+        return dict(Counter(sample.failure.cause for sample in self.samples if sample.failure))
+
+
+def sample(
+    workload: WorkloadLike,
+    n: int = 10,
+    *,
+    check: bool = False,
+    output: PathLike | None = None,
+    seed: int = 0,
+    wide: bool = False,
+    **settings: Unpack[Settings],
+) -> SampleResult:
+    """Draw `n` programs for each task and compile them. Nothing is timed or stored.
+
+    `check` compares each with the unscheduled program. `output` gets each one's generated source
+    and schedule.
+    """
+    if n < 1:
+        raise UsageError(f"the number of samples must be 1 or more, not {n}.")
+    if output is not None:
+        require_writable(Path(output))
+    rng = random.Random(seed)
+    with open_session(workload, settings) as session:
+        samples: list[Sample] = []
+        for task in session.program.tasks:
+            recipes = [Recipe(rng.getrandbits(32), explore=1.0, wide=wide) for _ in range(n)]
+            proposer = Proposer(session.space, task.workload, session.target, session.bench.workers)
+            for outcome in proposer.attempt(recipes, Deadline()).values():
+                samples.append(
+                    Sample(task.workload, failure=outcome)
+                    if isinstance(outcome, Failure)
+                    else Sample(task.workload, outcome)
+                )
+        _compile(session, samples, check=check)
+        if output is not None:
+            _write_sources(session, samples, Path(output))
+        return SampleResult(samples, str(session.bench.checker.target) if check else None)
+
+
+def _compile(session: Session, samples: list[Sample], *, check: bool) -> None:
+    bench = session.bench
+    builders = [bench.builder] + [bench.checker] * (check and bench.checker is not bench.builder)
+    for builder in builders:
+        live = [(s, s.candidate) for s in samples if s.candidate and not s.failure]
+        builds = bench.build([(s.workload, c) for s, c in live], Deadline(), builder)
+        for (sample, _), built in zip(live, builds.values(), strict=True):
+            if not isinstance(built, Built):
+                sample.failure = built
+                continue
+            sample.is_valid = True
+            if check and builder is builders[-1]:
+                sample.failure = bench.check(sample.workload, built)
+            shutil.rmtree(built.folder)
+
+
+def _write_sources(session: Session, samples: list[Sample], folder: Path) -> None:
+    builder = session.bench.builder
+    valid = [
+        (n, s.workload, s.candidate) for n, s in enumerate(samples) if s.candidate and s.is_valid
+    ]
+    renders = [partial(builder.source, workload, candidate) for _, workload, candidate in valid]
+    folder.mkdir(parents=True, exist_ok=True)
+    for (n, _, candidate), source in zip(
+        valid, session.bench.workers.map(renders, COMPILING), strict=True
+    ):
+        if isinstance(source, Failure):
+            samples[n].failure = source
+            continue
+        (folder / f"sample_{n:03}{builder.backend.source_suffix}").write_text(source)
+        (folder / f"sample_{n:03}.py").write_text(as_python(candidate.trace))

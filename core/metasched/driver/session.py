@@ -1,0 +1,128 @@
+"""Checking a job's settings, all before any time is spent, and starting its workers."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypedDict
+
+import psutil
+from tvm import te, tirx
+
+from metasched.errors import UsageError, unknown
+from metasched.ir.program import Program
+from metasched.ir.target import Target
+from metasched.ir.workload import Workload
+from metasched.measure.bench import Bench
+from metasched.measure.builder import Builder
+from metasched.measure.forkserver import ForkServer
+from metasched.plugins.backend import Backend
+from metasched.plugins.registry import Registry
+from metasched.space.resolve import load_space
+from metasched.space.space import Space
+
+PathLike = str | os.PathLike[str]
+WorkloadLike = str | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
+
+_COPIES_IN_A_CHECK = 6
+
+
+class Settings(TypedDict, total=False):
+    """The options that `tune`, `build` and `sample` share."""
+
+    space: PathLike | Space | None
+    """A name, a manifest file or a `Space`. By default, the one named after the kind of target."""
+    target: str | None
+    """`host`, `cpu:MCPU`, or a plugin's, such as `cuda:sm_90`."""
+    threads: int | None
+    """By default, the cores that this process may use."""
+    constants: Iterable[str]
+    """The names of the inputs that are constant, and may be packed ahead of time."""
+    disable_plugins: Iterable[str]
+
+
+@dataclass(frozen=True)
+class Session:
+    registry: Registry
+    program: Program
+    space: Space
+    bench: Bench
+
+    @property
+    def target(self) -> Target:
+        return self.bench.builder.target
+
+
+@contextlib.contextmanager
+def open_session(workload: WorkloadLike, settings: Settings) -> Iterator[Session]:
+    for key in settings.keys() - Settings.__annotations__.keys():
+        raise TypeError(unknown("argument", key, Settings.__annotations__))
+    with ForkServer.shared() as server:
+        registry = Registry.discover(settings.get("disable_plugins", ()))
+        space, builder = _space_and_builder(registry, settings)
+        program = read_program(workload, settings.get("constants", ()), registry)
+        _require_memory(program.whole)
+        builder.backend.require_toolchain(builder.target)
+        with contextlib.closing(Bench(server, builder)) as bench:
+            yield Session(registry, program, space, bench)
+
+
+def read_program(workload: WorkloadLike, constants: Iterable[str], registry: Registry) -> Program:
+    names = (constants,) if isinstance(constants, str) else tuple(constants)
+    if isinstance(workload, Program):
+        return workload
+    if isinstance(workload, Workload):
+        return Program.of(workload.with_constants(names))
+    if not isinstance(workload, str):
+        is_factory = callable(workload) and not isinstance(workload, tirx.PrimFunc)
+        return Program.of(Workload.of(workload() if is_factory else workload, constants=names))
+    # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
+    readers = [r for p in registry.plugins for r in p.provides.get("reader", {}).values()]
+    for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):
+        if reader.accepts(workload):
+            program: Program = reader.read(workload, names)
+            return program
+    forms = ", ".join(reader.example for reader in readers)
+    raise UsageError(f"cannot read the workload '{workload}'. Write it like one of: {forms}")
+
+
+def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:
+    kind, _, arch = ("cpu" if target in (None, "host") else str(target)).partition(":")
+    if kind not in registry.all("back end"):
+        forms = ", ".join(f"{name}:ARCH" for name in registry.all("back end"))
+        raise UsageError(f"--target: unknown target '{target}'. Write one of: host, {forms}.")
+    if threads is not None and threads < 1:
+        raise UsageError(f"--threads must be 1 or more, not {threads}.")
+    backend: Backend = registry.get("back end", kind)
+    return Builder(backend, backend.target(arch or None, threads), registry.all("intrinsic"))
+
+
+def _space_and_builder(registry: Registry, settings: Settings) -> tuple[Space, Builder]:
+    chosen, target, threads = (
+        settings.get("space"),
+        settings.get("target"),
+        settings.get("threads"),
+    )
+    if chosen is None:
+        builder = make_builder(registry, target, threads)
+        return load_space(builder.target.kind, registry), builder
+    if not isinstance(chosen, Space):
+        chosen = load_space(chosen if isinstance(chosen, str) else Path(chosen), registry)
+    builder = make_builder(registry, target or chosen.target, threads)
+    if chosen.target != builder.target.kind:
+        raise UsageError(
+            f"the space '{chosen.name}' is for {chosen.target} targets, and the target is "
+            f"{builder.target}. Change --space or --target."
+        )
+    return chosen, builder
+
+
+def _require_memory(workload: Workload) -> None:
+    needed, installed = _COPIES_IN_A_CHECK * workload.nbytes, psutil.virtual_memory().total
+    if needed > installed:
+        raise UsageError(
+            f"{workload.name} has {workload.nbytes / 2**30:.1f} GiB of tensors. Checking it needs "
+            f"{_COPIES_IN_A_CHECK} times that, and this machine has {installed / 2**30:.1f} GiB. "
+            "Tune a smaller shape."
+        )

@@ -1,0 +1,76 @@
+"""A winning schedule, as Python, as a loop nest, or as generated code."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Literal
+
+from metasched.artifact.folder import MANIFEST, Artifact
+from metasched.driver.export import SCHEDULES
+from metasched.driver.session import Settings, make_builder, read_program
+from metasched.errors import UsageError
+from metasched.ir.staging import stage
+from metasched.ir.workload import Workload
+from metasched.language.primitives import replay
+from metasched.language.printing import as_python
+from metasched.language.trace import Trace
+from metasched.measure.builder import Builder
+from metasched.plugins.registry import Registry
+from metasched.space.resolve import load_space
+from metasched.store.store import Store
+
+Form = Literal["python", "loops", "asm"]
+
+
+def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> str:
+    """`what` is an artifact's folder or a workload. None is the workload that was tuned last."""
+    registry = Registry.discover(settings.get("disable_plugins", ()))
+    if what is not None and (Path(what).is_dir() or Path(what).name == MANIFEST):
+        artifact = Artifact.read(Path(what) if Path(what).is_dir() else Path(what).parent)
+        target = artifact.target
+        builder = make_builder(registry, f"{target['kind']}:{target['arch']}", target["threads"])
+        winners = [
+            (Workload.from_json(entry["workload"]), Trace.loads(entry["trace"]))
+            for entry in json.loads(artifact.files[SCHEDULES].read_bytes())
+        ]
+    else:
+        space = settings.get("space")
+        kind = load_space(str(space), registry).target if space else None
+        builder = make_builder(registry, settings.get("target") or kind, settings.get("threads"))
+        with contextlib.closing(Store(db)) as store:
+            winners = _from_store(what, store, builder, registry, settings)
+    return "\n".join(_render(workload, trace, form, builder) for workload, trace in winners)
+
+
+def _from_store(
+    what: str | None, store: Store, builder: Builder, registry: Registry, settings: Settings
+) -> list[tuple[Workload, Trace]]:
+    target = builder.target
+    if what is not None:
+        program = read_program(what, settings.get("constants", ()), registry)
+        workloads = [task.workload for task in program.tasks]
+    else:
+        workloads = list(filter(None, [store.latest_workload(target)]))
+    winners = [
+        (workload, record.candidate.trace)
+        for workload in workloads
+        for record in store.best(workload, target)
+        if record.candidate
+    ]
+    if not winners:
+        raise UsageError(
+            f"{store.path} has no record of {what or 'any workload'} for {target} with "
+            f"{target.threads} threads. Tune it first, with the same --const, --target and "
+            "--threads, or show an artifact's folder."
+        )
+    return winners
+
+
+def _render(workload: Workload, trace: Trace, form: Form, builder: Builder) -> str:
+    heading = f"# {workload.name} on {builder.target}\n"
+    if form == "python":
+        return heading + as_python(trace)
+    staged = stage(workload, replay(workload.func, trace, builder.intrinsics))
+    if form == "loops":
+        return f"{heading}{staged.module.script()}\n"
+    return builder.backend.source(staged, builder.target)

@@ -1,0 +1,225 @@
+"""`metasched.tune`."""
+
+import contextlib
+import math
+import random
+import time as clock
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from metasched.artifact.folder import require_writable
+from metasched.driver.export import export
+from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.errors import UsageError
+from metasched.language.trace import Trace
+from metasched.language.trial import Failure
+from metasched.measure.deadline import Deadline
+from metasched.measure.measurer import Measurer
+from metasched.search.final import Winner, hold_final
+from metasched.search.loop import Budget, Search, TaskSearch
+from metasched.search.proposer import Proposer
+from metasched.search.strategy import SearchState
+from metasched.store.store import Store
+
+PATIENCE = 100
+"""With no budget, the search ends after this many trials without a gain."""
+PATIENCE_WITH_TIME = 500
+
+
+@dataclass(frozen=True)
+class Progress:
+    elapsed_s: float
+    left_s: float | None
+    latency_s: float | None
+    gflops: float | None
+    trials: int
+    """Measured in this run. Each is in the store by the time that it is counted here."""
+    reused: int
+    failures: int
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    latency_s: float
+    untuned_latency_s: float | None
+    """None where the untuned program was too slow to take."""
+    gflops: float
+    trials: int
+    """Measured in this run."""
+    reused: int
+    """Found in the store."""
+    failures: dict[str, int]
+    """This run's failed trials, by cause."""
+    rejected: int
+    """Samples that a rule or a validator refused. They cost no trial."""
+    wall_s: float
+    history: list[tuple[float, float]]
+    """Seconds since the start, and the best latency by then."""
+    artifact: Path | None
+    traces: tuple[Trace, ...]
+    """The winner of each task."""
+    error: str | None
+    """Where every candidate failed, which leaves the untuned program: the first error in full."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended the search. The best so far has been exported, and is in `result`."""
+
+    def __init__(self, result: TuneResult) -> None:
+        super().__init__()
+        self.result = result
+
+
+def tune(
+    workload: WorkloadLike,
+    *,
+    time: float | None = None,
+    trials: int | None = None,
+    output: PathLike | None = None,
+    db: PathLike | None = None,
+    seed: int = 0,
+    strategy: str = "evolution",
+    cost_model: str = "xgboost",
+    measurer: str = "local",
+    wide: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+    started: float | None = None,
+    **settings: Unpack[Settings],
+) -> TuneResult:
+    """Search for the fastest kernel, and write it to the folder `output`.
+
+    `time` bounds the whole call, in seconds from `started` (on `time.monotonic`'s clock; by default
+    now). `trials` is the total for this workload, target and space, earlier runs included. With
+    neither, the search stops when it stops improving. `wide` turns priors and defaults off.
+    """
+    started = clock.monotonic() if started is None else started
+    _check_budget(time, trials)
+    if output is not None:
+        require_writable(Path(output))
+    with contextlib.ExitStack() as stack:
+        session = stack.enter_context(open_session(workload, settings))
+        registry = session.registry
+        make_strategy = registry.get("strategy", strategy)
+        model = registry.get("cost model", cost_model)()
+        device: Measurer = registry.get("measurer", measurer)(session.bench)
+        stack.callback(device.close)
+        store = stack.enter_context(contextlib.closing(Store(db)))
+
+        deadline = Deadline()
+        patience = math.inf if trials is not None else PATIENCE_WITH_TIME if time else PATIENCE
+        tasks = []
+        for task in session.program.tasks:
+            study = store.study(task.workload, device.target, session.space.key + "+wide" * wide)
+            proposer = Proposer(session.space, task.workload, device.target, session.bench.workers)
+            rng = random.Random(f"{seed}/{study.size()}")  # A resumed run must not draw the same.
+            state = SearchState(task.workload, proposer, model, rng, deadline, wide)
+            tasks.append(TaskSearch(task, study, make_strategy(state)))
+
+        watch = _Watch(session, deadline, started, time, on_progress)
+        search = Search(tasks, device, Budget(deadline, trials, patience), watch)
+        with deadline.on_interrupt():
+            watch(search)
+            search.run()
+            seconds = watch.final_seconds / len(tasks)
+            winners = [hold_final(t.task.workload, t.study, device, seconds) for t in tasks]
+            if output is not None:
+                candidates = [winner.candidate for winner in winners]
+                export(session, candidates, Path(output), _total(search, winners))
+    result = _result(search, winners, watch, None if output is None else Path(output))
+    if deadline.interrupted:
+        raise Interrupted(result)
+    return result
+
+
+class _Watch:
+    """After each trial: keeps the history, reports progress, and saves time for the ending."""
+
+    def __init__(
+        self,
+        session: Session,
+        deadline: Deadline,
+        started: float,
+        time: float | None,
+        on_progress: Callable[[Progress], None] | None,
+    ) -> None:
+        self.flops = sum(task.weight * task.workload.flops for task in session.program.tasks)
+        self.final_seconds = min(1.0, 0.03 * time) if time else 0.3
+        self.history: list[tuple[float, float]] = []
+        self._session = session
+        self._deadline = deadline
+        self._started = started
+        self._time = time
+        self._on_progress = on_progress
+
+    @property
+    def elapsed(self) -> float:
+        return clock.monotonic() - self._started
+
+    def __call__(self, search: Search) -> None:
+        latency = search.latency if math.isfinite(search.latency) else None
+        if latency and (not self.history or latency < self.history[-1][1]):
+            self.history.append((self.elapsed, latency))
+        if self._time is not None:
+            self._deadline.at = self._started + self._time - self._ending(search)
+        if self._on_progress:
+            left = None if self._time is None else max(0.0, self._time - self.elapsed)
+            gflops = latency and self.flops / latency / 1e9
+            counts = search.trials, search.reused, search.failures.total()
+            self._on_progress(Progress(self.elapsed, left, latency, gflops, *counts))
+
+    def _ending(self, search: Search) -> float:
+        """The seconds that the final and the export will take, on the generous side."""
+        compiling = 6 * self._session.bench.compile_seconds * len(search.tasks)
+        running = sum(40 * task.best for task in search.tasks if math.isfinite(task.best))
+        checking = sum(task.task.workload.nbytes for task in search.tasks) / 3e7
+        return 0.6 + 2.5 * self.final_seconds + compiling + running + checking
+
+
+def _check_budget(time: float | None, trials: int | None) -> None:
+    if time is not None and not (isinstance(time, int | float) and 0 < time < math.inf):
+        raise UsageError(f"the time must be a positive number of seconds, not {time!r}.")
+    if trials is not None and not (isinstance(trials, int) and trials > 0):
+        raise UsageError(f"the number of trials must be 1 or more, not {trials!r}.")
+
+
+def _total(search: Search, winners: list[Winner]) -> float:
+    return sum(t.task.weight * w.latency for t, w in zip(search.tasks, winners, strict=True))
+
+
+def _result(
+    search: Search, winners: list[Winner], watch: _Watch, artifact: Path | None
+) -> TuneResult:
+    latency = _total(search, winners)
+    untuned = sum(
+        t.task.weight * (w.untuned_latency or math.inf)
+        for t, w in zip(search.tasks, winners, strict=True)
+    )
+    return TuneResult(
+        latency_s=latency,
+        untuned_latency_s=untuned if math.isfinite(untuned) else None,
+        gflops=watch.flops / latency / 1e9,
+        trials=search.trials,
+        reused=search.reused,
+        failures=dict(search.failures),
+        rejected=sum(task.state.proposer.rejections.total() for task in search.tasks),
+        wall_s=watch.elapsed,
+        history=watch.history or [(watch.elapsed, latency)],
+        artifact=artifact,
+        traces=tuple(winner.candidate.trace for winner in winners),
+        error=next(filter(None, map(_first_error, search.tasks)), None),
+    )
+
+
+def _first_error(task: TaskSearch) -> str | None:
+    if math.isfinite(task.best):
+        return None
+    failures = [trial.outcome for trial in task.state.trials if isinstance(trial.outcome, Failure)]
+    failures += [Failure("rejected", reason) for reason in task.state.proposer.rejections]
+    causes = ", ".join(f"{n} {cause}" for cause, n in Counter(f.cause for f in failures).items())
+    return (
+        f"every candidate failed ({causes}). The first error:\n{failures[0]}" if failures else None
+    )

@@ -1,0 +1,1 @@
+"""Workloads, targets, and the questions that can be asked of a block."""

@@ -1,0 +1,94 @@
+"""Making new blocks and putting them into a function, for rules that rewrite."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import ir, s_tir, tirx
+
+from metasched.errors import Reject
+from metasched.ir.blocks import Axis
+from metasched.ir.exprs import find, substitute
+from metasched.ir.workload import unique_name
+
+
+class Rewriter:
+    """Collects new buffers and blocks, and swaps them in for one block of `func`."""
+
+    def __init__(self, func: tirx.PrimFunc, block: s_tir.SBlock) -> None:
+        self._func = func
+        self._old = block
+        self._index_type = next((axis.var.ty for axis in block.iter_vars), ir.PrimType("int32"))
+        self._names = {str(node.name_hint) for node in find(func.body, s_tir.SBlock)}
+        self._buffers: list[ir.Var] = []
+        self._nests: list[tirx.Stmt] = []
+
+    def index(self, value: int) -> tirx.IntImm:
+        """A literal of the type that this function's indices have."""
+        return tirx.IntImm(self._index_type, value)
+
+    def buffer(self, name: str, shape: Sequence[int], dtype: str) -> ir.Var:
+        """A new intermediate tensor."""
+        extents = [self.index(extent) for extent in shape]
+        self._buffers.append(tirx.decl_buffer(extents, dtype, name, layout=None))
+        return self._buffers[-1]
+
+    def fill(self, buffer: ir.Var, value: Callable[..., Any], name: str | None = None) -> None:
+        """Add a block that sets every element of `buffer` to `value(*indices)`."""
+        axes = [self.axis(f"i{n}", int(extent)) for n, extent in enumerate(buffer.shape)]
+        indices = [axis.var for axis in axes]
+        store = tirx.BufferStore(buffer, value(*indices), indices)
+        self.block(self.unused_name(name or str(buffer.name)), axes, store)
+
+    def unused_name(self, wanted: str) -> str:
+        return unique_name(wanted, self._names)
+
+    def axis(self, name: str, extent: int, *, is_reduction: bool = False) -> Axis:
+        return Axis(ir.Var(f"v_{name}", self._index_type), extent, is_reduction)
+
+    def block(
+        self,
+        name: str,
+        axes: Sequence[Axis],
+        store: tirx.BufferStore,
+        init: tirx.BufferStore | None = None,
+    ) -> None:
+        """Add a block, in a plain loop for each axis. With the old one's name, it takes its plan."""
+        fresh = {axis.var: ir.Var(axis.var.name, axis.var.ty) for axis in axes}
+        store, init = substitute(store, fresh), None if init is None else substitute(init, fresh)
+        iter_vars = [
+            tirx.IterVar(
+                ir.Range.from_min_extent(self.index(0), self.index(axis.extent)),
+                fresh[axis.var],
+                tirx.IterVar.CommReduce if axis.is_reduction else tirx.IterVar.DataPar,
+            )
+            for axis in axes
+        ]
+        reads, writes = _regions(s_tir.SBlock(iter_vars, [], [], name, store, init))
+        block = s_tir.SBlock(iter_vars, reads, writes, name, store, init)
+        loop_vars = [ir.Var(str(var.name).removeprefix("v_"), var.ty) for var in fresh]
+        nest: tirx.Stmt = s_tir.SBlockRealize(loop_vars, True, block)
+        for var, axis in zip(reversed(loop_vars), reversed(axes), strict=True):
+            nest = tirx.For(var, self.index(0), self.index(axis.extent), tirx.ForKind.SERIAL, nest)
+        self._names.add(name)
+        self._nests.append(nest)
+
+    def finish(self, renamed: dict[ir.Var, ir.Var] | None = None) -> tirx.PrimFunc:
+        """The new function. `renamed` swaps intermediate tensors for others in the other blocks."""
+        root, renamed = self._func.body.block, renamed or {}
+        nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+        owners = [n for n, nest in enumerate(nests) if find(nest, s_tir.SBlock) == [self._old]]
+        if len(owners) != 1:
+            raise Reject("only a block that stands alone in its loop nest can be rewritten")
+        nests = [substitute(nest, renamed) for nest in nests] if renamed else nests
+        nests[owners[0] : owners[0] + 1] = self._nests
+        buffers = [b for b in (*root.alloc_buffers, *self._buffers) if b not in renamed]
+        new_root = s_tir.SBlock(
+            [], [], [], root.name_hint, tirx.stmt_seq(*nests), None, buffers, [], root.annotations
+        )
+        return self._func.with_body(s_tir.SBlockRealize([], True, new_root))
+
+
+def _regions(block: s_tir.SBlock) -> tuple[Any, Any]:
+    buffers = {var: var for var in find([block.body], ir.Var) if tirx.is_buffer_var(var)}
+    reads, writes = s_tir.analysis.get_sblock_read_write_region(block, buffers)
+    return reads, writes

@@ -1,0 +1,67 @@
+"""Walking, rewriting and evaluating TVM's expression trees."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm import ir, tirx
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.Div: operator.floordiv,
+    tirx.FloorMod: operator.mod,
+    tirx.Mod: operator.mod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+}
+
+
+def find(root: Any, node_type: type | tuple[type, ...]) -> list[Any]:
+    """Every node of `node_type` under `root`, children first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (node_type, found.append))
+    return found
+
+
+def substitute(root: Any, replacements: Mapping[Any, Any]) -> Any:
+    """`root` with variables replaced. Buffers are variables too."""
+    return tvm_ffi.structural_map(root, (ir.Var, lambda var: replacements.get(var, var)))
+
+
+def constant(expr: Any) -> int | None:
+    """The value of an integer literal; None for anything else."""
+    return int(expr.value) if isinstance(expr, tirx.IntImm) else None
+
+
+def is_call(expr: Any, name: str) -> bool:
+    """Whether `expr` calls the built-in operator `name`, such as `if_then_else`."""
+    return (
+        isinstance(expr, ir.Call)
+        and isinstance(expr.op, ir.Op)
+        and expr.op.name.rpartition(".")[2] == name
+    )
+
+
+def evaluate(index: Any, values: Mapping[Any, Any]) -> Any:
+    """An index expression's value, given integers or arrays of them for its variables.
+
+    Whatever cannot be known without running the program, such as a gathered index, counts as 0.
+    """
+    kind = type(index)
+    if kind is ir.Var:
+        return values.get(index, 0)
+    if kind is tirx.IntImm:
+        return index.value
+    if kind is tirx.Cast:
+        return evaluate(index.value, values)
+    if kind not in _ARITHMETIC:
+        return 0
+    left, right = evaluate(index.a, values), evaluate(index.b, values)
+    if kind not in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max) and not np.all(right):
+        return 0
+    return _ARITHMETIC[kind](left, right)

@@ -1,0 +1,70 @@
+"""What a kernel takes and gives. Loading an artifact needs this, so it does not import TVM."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Argument:
+    """One parameter of a workload."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    kind: Literal["input", "constant", "output"] = "input"
+    is_scalar: bool = False
+    """Passed by value, as a Python number."""
+    index_limit: int | None = None
+    """For an input whose values index a tensor: those in [0, index_limit) are known to be safe."""
+    limit_is_strict: bool = False
+    """Values outside that range would read or write out of bounds, so calls must refuse them."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}" + ("" if self.is_scalar else str(list(self.shape)))
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parameters of a compiled kernel's two functions.
+
+    prepare(*constants, *packed)
+    run(*kept, *packed, *inputs, *outputs)
+    """
+
+    arguments: tuple[Argument, ...]
+    packed: tuple[Argument, ...] = ()
+    """What `prepare` computes from the constants. With none, there is no `prepare`."""
+    kept: tuple[int, ...] = ()
+    """Positions, among the constants, of those that `run` reads as they are."""
+
+    @property
+    def constants(self) -> tuple[Argument, ...]:
+        return self._of_kind("constant")
+
+    @property
+    def inputs(self) -> tuple[Argument, ...]:
+        return self._of_kind("input")
+
+    @property
+    def outputs(self) -> tuple[Argument, ...]:
+        return self._of_kind("output")
+
+    def _of_kind(self, kind: str) -> tuple[Argument, ...]:
+        return tuple(argument for argument in self.arguments if argument.kind == kind)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Signature":
+        def parse(items: list[dict[str, Any]]) -> tuple[Argument, ...]:
+            return tuple(Argument(**{**item, "shape": tuple(item["shape"])}) for item in items)
+
+        return cls(parse(data["arguments"]), parse(data["packed"]), tuple(data["kept"]))

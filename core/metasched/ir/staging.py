@@ -1,0 +1,86 @@
+"""Splitting a scheduled function into `prepare`, which runs once, and `run`."""
+
+from dataclasses import dataclass
+
+from tvm import ir, s_tir, tirx
+
+from metasched.ir.exprs import find
+from metasched.ir.signature import Signature
+from metasched.ir.workload import Workload, describe_buffer, written_buffers
+
+
+@dataclass(frozen=True)
+class Staged:
+    """What a back end builds: a module with `run` and perhaps `prepare`, and their parameters."""
+
+    module: ir.IRModule
+    signature: Signature
+
+
+def stage(workload: Workload, func: tirx.PrimFunc) -> Staged:
+    """Move every top-level loop nest that depends on constants alone into `prepare`."""
+    constants, inputs, outputs = (
+        _params(workload, func, kind) for kind in ("constant", "input", "output")
+    )
+    early, late = partition(workload, func)
+    used_late = set(find(late, ir.Var))
+    made_early = set().union(*map(written_buffers, early))
+    packed = [b for b in func.body.block.alloc_buffers if b in made_early and b in used_late]
+    kept = [i for i, param in enumerate(constants) if param in used_late]
+
+    run_params = [constants[i] for i in kept] + packed + inputs + outputs
+    functions = {"run": _function("run", func, run_params, late)}
+    if packed:
+        functions["prepare"] = _function("prepare", func, constants + packed, early)
+    signature = Signature(workload.arguments, tuple(map(describe_buffer, packed)), tuple(kept))
+    return Staged(ir.IRModule(functions), signature)
+
+
+def partition(workload: Workload, func: tirx.PrimFunc) -> tuple[list[tirx.Stmt], list[tirx.Stmt]]:
+    """The top-level loop nests that can run ahead of time, and the others."""
+    root = func.body.block
+    nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
+    known = set(_params(workload, func, "constant"))
+    if not known or not all(isinstance(n, tirx.For | s_tir.SBlockRealize) for n in nests):
+        return [], nests
+    temporaries = {buffer for buffer in root.alloc_buffers if buffer.scope() == "global"}
+    tensors = {*root.alloc_buffers, *func.params}
+    writes = [written_buffers(nest) for nest in nests]
+    early, late = [], []
+    for nest, written in zip(nests, writes, strict=True):
+        sole_writer = sum(bool(written & other) for other in writes) == 1
+        if sole_writer and written <= temporaries and _uses(nest, tensors) <= known | written:
+            known |= written
+            early.append(nest)
+        else:
+            late.append(nest)
+    return early, late
+
+
+def _uses(nest: tirx.Stmt, tensors: set[ir.Var]) -> set[ir.Var]:
+    return tensors.intersection(find(nest, ir.Var))
+
+
+def _params(workload: Workload, func: tirx.PrimFunc, kind: str) -> list[ir.Var]:
+    pairs = zip(func.params, workload.arguments, strict=True)
+    return [param for param, argument in pairs if argument.kind == kind]
+
+
+def _function(
+    name: str, original: tirx.PrimFunc, params: list[ir.Var], nests: list[tirx.Stmt]
+) -> tirx.PrimFunc:
+    root = original.body.block
+    own = set(find(nests, ir.Var)).difference(params)
+    block = s_tir.SBlock(
+        [],
+        [],
+        [],
+        "root",
+        tirx.stmt_seq(*nests),
+        alloc_buffers=[buffer for buffer in root.alloc_buffers if buffer in own],
+        match_buffers=root.match_buffers,
+        annotations=root.annotations,
+    )
+    func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, block), attrs=original.attrs)
+    # The two functions share buffers, and a module may define each variable only once.
+    return s_tir.renew_defs(func.with_attr("global_symbol", name))

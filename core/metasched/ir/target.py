@@ -1,0 +1,56 @@
+"""The hardware that a kernel is made for."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What every target has. A back end adds what its rules need to know."""
+
+    kind: str
+    """The back end's name, such as `cpu` or `cuda`."""
+    arch: str
+    device: str
+    """The model of the device that timings come from."""
+    threads: int = 1
+
+    @property
+    def key(self) -> str:
+        """Records are shared only between targets with the same key."""
+        return f"{self}|{self.device}|{self.threads}"
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.arch}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTarget(Target):
+    """A processor. `arch` is LLVM's name for it."""
+
+    kind: str = "cpu"
+    machine: str
+    """`x86_64` or `aarch64`."""
+    features: tuple[str, ...]
+    """The instruction set extensions that code may use, by their LLVM names."""
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+
+    @property
+    def key(self) -> str:
+        # A virtual machine can mask features, so the names alone do not identify the processor.
+        return f"{super().key}|{hashlib.sha256(repr(self.features).encode()).hexdigest()[:8]}"
+
+    @property
+    def vector_bits(self) -> int:
+        return 512 if "avx512f" in self.features else 256 if "avx" in self.features else 128
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if "avx512f" in self.features or self.machine == "aarch64" else 16
+
+    def lanes(self, dtype: str) -> int:
+        """How many elements of `dtype` one vector register holds."""
+        return self.vector_bits // (8 * np.dtype(dtype).itemsize)

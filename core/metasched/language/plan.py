@@ -1,0 +1,48 @@
+"""The plan for a block: how rules that know nothing of each other share one loop nest."""
+
+import enum
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from metasched.language.recorder import Loop
+
+
+class Role(enum.Enum):
+    """What a loop of a tiled block is for."""
+
+    PARALLEL = enum.auto()
+    """Outermost and independent: threads on a processor, thread blocks on a GPU."""
+    VIRTUAL_THREAD = enum.auto()
+    THREAD = enum.auto()
+    PANEL = enum.auto()
+    """Operands may be staged under these loops, for the loops inside to reuse."""
+    OUTPUT = enum.auto()
+    """Each iteration finishes a tile of the result. Accumulators and epilogues go here."""
+    REDUCTION = enum.auto()
+    ROW = enum.auto()
+    """Runs over the rows of the register tile."""
+    LANE = enum.auto()
+    """Runs along the vectors of the register tile."""
+
+
+@dataclass
+class Plan:
+    """Made by `Schedule.claim` in the plan phase. Its owner adds the roles in the tile phase."""
+
+    owner: str
+    tiles: list[tuple[int, ...]] = field(default_factory=list)
+    """For each axis, its extent at each level, outermost first. The product may overshoot."""
+    order: tuple[int, ...] = ()
+    """The order of the axes within a level, outermost first."""
+    vector_axis: int | None = None
+    has_accumulator: bool = False
+    """Whether the block now writes to a private buffer under its OUTPUT loop."""
+    roles: defaultdict[Role, list[Loop]] = field(default_factory=lambda: defaultdict(list))
+    """The loops in each role, outermost first."""
+
+    def padded_extent(self, axis: int) -> int:
+        return math.prod(self.tiles[axis])
+
+    def innermost(self, role: Role) -> Loop | None:
+        return self.roles[role][-1] if self.roles[role] else None

@@ -1,0 +1,160 @@
+"""Handles on blocks and loops, and the bookkeeping that turns calls on them into a trace."""
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from metasched.errors import Reject
+from metasched.ir.exprs import constant
+from metasched.ir.workload import unique_name
+from metasched.language.trace import Name, Step
+
+
+@dataclass(eq=False, repr=False)
+class Handle:
+    """A block or a loop. It follows its statement through transformations, and is unique to it."""
+
+    name: str
+    label: str
+    """Identifies it by where it came from, so that sample sites survive renaming."""
+    rv: Any
+    sref: s_tir.StmtSRef
+
+    @property
+    def node(self) -> Any:
+        """The TVM statement as it now stands; None once a transformation has removed it."""
+        return self.sref.stmt
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Block(Handle):
+    """A block: one computation over its axes."""
+
+
+class Loop(Handle):
+    """A loop."""
+
+    @property
+    def extent(self) -> int | None:
+        """The number of iterations; None where it depends on outer loops."""
+        return constant(self.node.extent)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether it has yet to be made parallel, vectorised, unrolled or bound."""
+        return bool(self.node.kind == tirx.ForKind.SERIAL)
+
+
+class Recorder:
+    """Makes calls on a TVM schedule, and keeps the steps that would make them again."""
+
+    def __init__(self, func: Any) -> None:
+        self.rule = ""
+        """The rule at work, which is credited with new steps."""
+        self.scope = ""
+        """Where that rule is at work, which prefixes the labels of new blocks."""
+        self._steps: list[Step] = []
+        self._queries: set[int] = set()
+        self._names = {"sch", "T", "schedule"}
+        self._labels: Counter[str] = Counter()
+        self._handles: dict[Any, Handle] = {}
+        self.tvm = _schedule(func)
+
+    def call(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
+        """Record that `op(*args)` is done by `action`, and return handles for what that gives."""
+        try:
+            outcome = action()
+        except RuntimeError as error:  # ScheduleError, or a check that TVM makes further in.
+            reason = str(error).strip().rpartition("\n")[2].removeprefix("ScheduleError: ")
+            raise Reject(f"{op}: {reason}") from error
+        result: Any = None
+        names: str | tuple[str, ...] | None = None
+        if isinstance(outcome, s_tir.schedule.SBlockRV | s_tir.schedule.LoopRV):
+            result = self._handle(outcome)
+            names = result.name
+        elif outcome is not None:
+            result = [self._handle(rv) for rv in outcome]
+            names = tuple(handle.name for handle in result)
+        self._steps.append(Step(op, tuple(map(_named, args)), names, self.rule))
+        return result
+
+    def query(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
+        """As `call`, for a step that changes nothing. It is kept only if its answer is used."""
+        result = self.call(op, args, action)
+        self._queries.add(len(self._steps) - 1)
+        return result
+
+    def restart(self, func: Any) -> None:
+        """Go on with another function. A block's handle passes to the one of the same name."""
+        blocks = [h for h in self._handles.values() if isinstance(h, Block) and h.node is not None]
+        names = Counter(str(block.node.name_hint) for block in blocks)
+        previous = {str(b.node.name_hint): b for b in blocks if names[str(b.node.name_hint)] == 1}
+        self.tvm, self._handles = _schedule(func), {}
+        for rv in self.leaves():
+            sref = self.tvm.get_sref(rv)
+            if block := previous.pop(str(sref.stmt.name_hint), None):
+                block.rv, block.sref = rv, sref
+                self._handles[sref] = block
+        for removed in previous.values():
+            removed.sref = _REMOVED
+
+    def leaves(self) -> list[Any]:
+        """TVM's variables for the blocks under the root, in the order in which they run."""
+        root = self.tvm.get_sblock(str(self.tvm.mod["main"].body.block.name_hint))
+        return list(self.tvm.get_child_blocks(root))
+
+    def steps(self) -> tuple[Step, ...]:
+        """The steps so far, less the queries that nothing needs."""
+        introduced: dict[str, int] = {}
+        for position, step in enumerate(self._steps):
+            for name in step.result_names:
+                introduced.setdefault(name, position)
+        needed: set[int] = set()
+        for position in reversed(range(len(self._steps))):
+            if position not in self._queries or position in needed:
+                needed.add(position)
+                needed.update(introduced[name] for name in self._steps[position].argument_names)
+        return tuple(self._steps[position] for position in sorted(needed))
+
+    def _handle(self, rv: Any) -> Handle:
+        sref = self.tvm.get_sref(rv)
+        if sref not in self._handles:
+            node = sref.stmt
+            if isinstance(node, s_tir.SBlock):
+                label = f"{self.scope}b{self._labels[self.scope]}"
+                self._labels[self.scope] += 1
+                self._handles[sref] = Block(self._new_name(node.name_hint), label, rv, sref)
+            else:
+                self._handles[sref] = Loop(self._new_name(node.loop_var.name), "", rv, sref)
+        return self._handles[sref]
+
+    def _new_name(self, hint: str) -> str:
+        name = re.sub(r"\W|^(?=\d)|^$", "_", str(hint), flags=re.ASCII)
+        name = unique_name(name + "_" * keyword.iskeyword(name), self._names)
+        self._names.add(name)
+        return name
+
+
+class _Removed:
+    stmt = None
+
+
+_REMOVED = _Removed()
+
+
+def _schedule(func: Any) -> s_tir.Schedule:
+    # TVM's own trace would be a second copy of ours, and its detailed errors cost a millisecond.
+    return s_tir.Schedule._create_non_traced(func, error_render_level="fast")
+
+
+def _named(value: Any) -> Any:
+    if isinstance(value, Handle):
+        return Name(value.name)
+    return [_named(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,70 @@
+"""A rule: one independent transformation, which joins one or more phases."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import pydantic
+from typing_extensions import dataclass_transform
+
+from metasched.language.recorder import Block
+
+if TYPE_CHECKING:
+    from metasched.language.schedule import Schedule
+
+PHASES = ("rewrite", "inline", "plan", "prepare", "tile", "place", "finish", "validate")
+WHOLE_PROGRAM_PHASES = ("rewrite", "validate")
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Rule:
+    """Subclass this, set `name`, and override the phases that the rule joins.
+
+    Annotated attributes are its options, which a manifest sets under `with`. They are checked
+    against their types, pydantic constraints included.
+
+    A rule declines by returning, and refuses a sample by raising `Reject`. It must be a pure
+    function of the program, the target and what it samples. Within a phase the manifest orders
+    the rules, and each visits every block, consumers first.
+    """
+
+    name: ClassVar[str]
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    @classmethod
+    def configure(cls, options: dict[str, Any]) -> "Rule":
+        """An instance with checked options. Raises pydantic's `ValidationError`."""
+        return pydantic.TypeAdapter(cls).validate_python(options) if options else cls()
+
+    @classmethod
+    def phases(cls) -> list[str]:
+        return [phase for phase in PHASES if getattr(cls, phase) is not getattr(Rule, phase)]
+
+    def options(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def rewrite(self, sch: "Schedule") -> None:
+        """Replace the function, with `sch.rewrite`, where no primitive can make the change."""
+
+    def inline(self, sch: "Schedule", block: Block) -> None:
+        """Make cheap blocks disappear."""
+
+    def plan(self, sch: "Schedule", block: Block) -> None:
+        """Claim `block` and draw its tiles, changing nothing. Only unclaimed blocks come here."""
+
+    def prepare(self, sch: "Schedule", block: Block) -> None:
+        """Pad, factor or reindex, so that the plans can be carried out."""
+
+    def tile(self, sch: "Schedule", block: Block) -> None:
+        """Split and order the loops, and give them their roles."""
+
+    def place(self, sch: "Schedule", block: Block) -> None:
+        """Add caches and packing, and move producers and epilogues into the tiles."""
+
+    def finish(self, sch: "Schedule", block: Block) -> None:
+        """Parallelise, vectorise, unroll, bind and tensorize."""
+
+    def validate(self, sch: "Schedule") -> None:
+        """Raise `Reject` if the finished program should not be built."""

@@ -1,0 +1,63 @@
+"""Where the values at sample sites come from: defaults, the prior, or an earlier trace."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+from metasched.language.distributions import Distribution, V, Value
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What one site returned in one run."""
+
+    site: str
+    value: Value
+    is_default: bool
+    choices: int
+    """The size of the site's support."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to decide at every site of one run. The empty recipe takes every default."""
+
+    seed: int = 0
+    pinned: Mapping[str, Value] = field(default_factory=dict)
+    """Values to keep where they are still legal. Where they are not, they are drawn again."""
+    explore: float = 0.0
+    """The chance that a site that is not pinned draws a value instead of taking its default."""
+    mutate: frozenset[str] = frozenset()
+    """Sites that move to a neighbour of the value they would otherwise have."""
+    wide: bool = False
+    """Ignore priors: every legal value is equally likely."""
+
+
+class Sampler:
+    """Follows a recipe through one run, and notes what it decides."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._rng = random.Random(recipe.seed)
+        self.decisions: dict[str, Decision] = {}
+
+    def decide(self, site: str, distribution: Distribution[V]) -> V:
+        while site in self.decisions:  # A site inside a loop is reached more than once.
+            site += "'"
+        recipe = self._recipe
+        value = self._starting_value(site, distribution)
+        if site in recipe.mutate and (neighbours := distribution.neighbours(value)):
+            value = distribution.draw(self._rng, neighbours, uniform=recipe.wide)
+        is_default = value == distribution.default
+        self.decisions[site] = Decision(site, value, is_default, len(distribution.support))
+        return value
+
+    def _starting_value(self, site: str, distribution: Distribution[V]) -> V:
+        recipe = self._recipe
+        if site in recipe.pinned:
+            if recipe.pinned[site] in distribution.support:
+                return cast(V, recipe.pinned[site])
+        elif self._rng.random() >= recipe.explore:
+            return distribution.default
+        return distribution.draw(self._rng, distribution.support, uniform=recipe.wide)

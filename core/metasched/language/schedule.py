@@ -1,0 +1,184 @@
+"""The schedule that rules write against: primitives, plus sampling, plans and questions."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tvm import ir, s_tir, tirx
+
+from metasched.errors import UsageError, unknown
+from metasched.ir.blocks import BlockInfo, analyse
+from metasched.ir.exprs import constant, find
+from metasched.ir.target import Target
+from metasched.ir.workload import Workload
+from metasched.language.distributions import Distribution, V
+from metasched.language.plan import Plan
+from metasched.language.primitives import Intrinsics, Primitives
+from metasched.language.recorder import Block, Loop
+from metasched.language.rule import Rule
+from metasched.language.sampler import Recipe, Sampler
+from metasched.language.trace import Trace
+
+_STACK_BYTES = 64 << 10
+
+
+class Schedule(Primitives):
+    """One run of a probabilistic program over a workload."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        target: Target,
+        recipe: Recipe | None = None,
+        library: Mapping[str, type[Rule]] | None = None,
+        intrinsics: Intrinsics | None = None,
+    ) -> None:
+        super().__init__(workload.func, intrinsics)
+        self.workload = workload
+        self.target = target
+        self._sampler = Sampler(recipe or Recipe())
+        self._library = library or {}
+        self._plans: dict[Block, Plan] = {}
+        self._error = 0.0
+        self.blocks()  # Labels the workload's own blocks by their positions.
+
+    def trace(self) -> Trace:
+        decisions = tuple(self._sampler.decisions.values())
+        return Trace(self._recorder.steps(), decisions, self._error)
+
+    @contextlib.contextmanager
+    def acting_as(self, rule: str, block: Block | None = None) -> Iterator[None]:
+        """Credit steps, sites and claims to `rule`. The composer does this around each call."""
+        recorder = self._recorder
+        before = recorder.rule, recorder.scope
+        recorder.rule, recorder.scope = rule, f"{block.label}/{rule}/" if block else f"{rule}/"
+        try:
+            yield
+        finally:
+            recorder.rule, recorder.scope = before
+
+    # Sampling
+
+    def sample(self, name: str, distribution: Distribution[V]) -> V:
+        """Draw a concrete value. `name` need only be unique for this rule and block."""
+        return self._sampler.decide(self._recorder.scope + name, distribution)
+
+    # Working with other rules
+
+    def claim(
+        self,
+        block: Block,
+        tiles: Sequence[tuple[int, ...]] = (),
+        *,
+        order: Sequence[int] = (),
+        vector_axis: int | None = None,
+    ) -> Plan:
+        """Take `block` for the rule at work, and publish its tile sizes."""
+        order = order or range(len(tiles))
+        self._plans[block] = Plan(self._recorder.rule, list(tiles), tuple(order), vector_axis)
+        return self._plans[block]
+
+    def plan_of(self, block: Block) -> Plan | None:
+        return self._plans.get(block)
+
+    def own_plan(self, block: Block) -> Plan | None:
+        """The plan for `block`, if it is the rule at work that claimed it."""
+        plan = self._plans.get(block)
+        return plan if plan and plan.owner == self._recorder.rule else None
+
+    def rule(self, name: str, **options: Any) -> Rule:
+        """Another installed rule. Its methods, called from here, act for the calling rule."""
+        if name not in self._library:
+            raise UsageError(unknown("rule", name, self._library))
+        return _configured(self._library[name], tuple(options.items()))
+
+    def declare_error(self, relative_error: float) -> None:
+        """State what a rewrite adds to the error, so that the result check allows for it."""
+        self._error += relative_error
+
+    # Questions
+
+    def info(self, block: Block) -> BlockInfo | None:
+        """The block's axes and accesses; None unless it is a single store over fixed axes."""
+        return analyse(block.node)
+
+    def is_output(self, block: Block) -> bool:
+        """Whether `block` writes one of the function's parameters."""
+        params = set(self.func.params)
+        return any(region.source in params for region in block.node.writes)
+
+    def is_constant(self, buffer: ir.Var) -> bool:
+        """Whether `buffer` is a constant input, or is computed from those alone."""
+        func = self.func
+        for param, argument in zip(func.params, self.workload.arguments, strict=True):
+            if param.same_as(buffer):
+                return argument.kind == "constant"
+        if not any(argument.kind == "constant" for argument in self.workload.arguments):
+            return False
+        writers = [
+            node
+            for node in find(func.body.block.body, s_tir.SBlock)
+            if any(region.source.same_as(buffer) for region in node.writes)
+        ]
+        sources = {region.source for node in writers for region in node.reads} - {buffer}
+        return len(writers) == 1 and all(map(self.is_constant, sources))
+
+    def own_loops(self, block: Block) -> list[Loop]:
+        """The innermost loops around `block` that hold nothing else, outermost first."""
+        own: list[Loop] = []
+        for loop in reversed(self.loops(block)):
+            if not isinstance(loop.node.body, tirx.For | s_tir.SBlockRealize):
+                break
+            own.insert(0, loop)
+        return own
+
+    def axis_loops(self, block: Block) -> list[Loop] | None:
+        """The loop for each axis, if `block` still stands alone in one plain loop for each."""
+        loops = self.loops(block)
+        if not loops or loops != self.own_loops(block) or len(loops) != len(block.node.iter_vars):
+            return None
+        realize = loops[-1].node.body
+        by_var = {loop.node.loop_var: loop for loop in loops if loop.is_serial}
+        if constant(realize.predicate) != 1 or set(realize.iter_values) != set(by_var):
+            return None
+        return [by_var[value] for value in realize.iter_values]
+
+    def loop_axes(self, block: Block) -> dict[Loop, frozenset[int]]:
+        """The loops around `block`, outermost first, each with the axes that it moves."""
+        used = [set(find(value, ir.Var)) for value in self.realize(block).iter_values]
+        variables = {loop: loop.node.loop_var for loop in self.loops(block)}
+        return {
+            loop: frozenset(axis for axis, in_axis in enumerate(used) if var in in_axis)
+            for loop, var in variables.items()
+        }
+
+    def tile_under(self, block: Block, loop: Loop) -> dict[int, int]:
+        """How far each axis of `block` runs in one iteration of `loop`, for `Access.footprint`."""
+        moves = list(self.loop_axes(block).items())
+        tile: dict[int, int] = {}
+        for inner, axes in moves[[outer for outer, _ in moves].index(loop) + 1 :]:
+            for axis in axes:
+                tile[axis] = tile.get(axis, 1) * (inner.extent or 1)
+        return tile
+
+    def private_scope(self, block: Block, loop: Loop) -> str:
+        """The storage scope for what `block` writes in one iteration of `loop`."""
+        info = self.info(block)
+        size = info.write.footprint(self.tile_under(block, loop)) if info else 0
+        # On a processor `local` is the stack, and `global` under a loop is still the thread's own.
+        return "global" if self.target.kind == "cpu" and size > _STACK_BYTES else "local"
+
+    def realize(self, block: Block) -> s_tir.SBlockRealize:
+        """The node that binds the axes of `block` to loops, and holds its predicate."""
+        node, body = block.node, block.sref.parent.stmt.body
+        nearby = list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
+        for realize in nearby:
+            if isinstance(realize, s_tir.SBlockRealize) and realize.block.same_as(node):
+                return realize
+        return next(r for r in find(body, s_tir.SBlockRealize) if r.block.same_as(node))
+
+
+@functools.lru_cache(maxsize=256)
+def _configured(rule: type[Rule], options: tuple[tuple[str, Any], ...]) -> Rule:
+    return rule.configure(dict(options))

@@ -1,0 +1,118 @@
+"""A trace: the decisions of one run and the primitives that it applied, as a value."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from metasched.errors import UsageError
+from metasched.language.index_map import IndexMap
+from metasched.language.sampler import Decision
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Name:
+    """A block or loop that an earlier step returned."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a primitive."""
+
+    op: str
+    args: tuple[Any, ...] = ()
+    results: str | tuple[str, ...] | None = None
+    """The name of the one handle returned, or the names in the list returned."""
+    rule: str = ""
+
+    @property
+    def result_names(self) -> tuple[str, ...]:
+        return (self.results,) if isinstance(self.results, str) else self.results or ()
+
+    @property
+    def argument_names(self) -> set[str]:
+        return set(_names(self.args))
+
+
+@dataclass(frozen=True)
+class Trace:
+    """It replays without the rules that made it. The empty trace is the untuned program."""
+
+    steps: tuple[Step, ...] = ()
+    decisions: tuple[Decision, ...] = ()
+    error: float = 0.0
+    """The relative error that its rewrites declared, which the result check allows for."""
+
+    def dumps(self) -> str:
+        data = {
+            "format": FORMAT,
+            "steps": [[s.op, _encode(s.args), s.results, s.rule] for s in self.steps],
+            "decisions": [dataclasses.astuple(decision) for decision in self.decisions],
+            "error": self.error,
+        }
+        return json.dumps(data, separators=(",", ":"))
+
+    @classmethod
+    def loads(cls, text: str) -> "Trace":
+        data = json.loads(text)
+        if data["format"] != FORMAT:
+            raise UsageError(
+                f"this trace has format {data['format']}, and this metasched reads format "
+                f"{FORMAT}. Upgrade metasched."
+            )
+        steps = tuple(
+            Step(op, tuple(_decode(args)), _frozen(results), rule)
+            for op, args, results, rule in data["steps"]
+        )
+        decisions = tuple(
+            Decision(site, _frozen(value), *rest) for site, value, *rest in data["decisions"]
+        )
+        return cls(steps, decisions, data["error"])
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _names(values: Sequence[Any]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, Name):
+            yield value.text
+        elif isinstance(value, list | tuple):
+            yield from _names(value)
+
+
+def _encode(value: Any) -> Any:
+    match value:
+        case Name(text):
+            return {"name": text}
+        case IndexMap(rank, terms):
+            return {"rank": rank, "terms": terms}
+        case tirx.PrimFunc():
+            return {"ir": ir.save_json(value)}
+        case list() | tuple():
+            return [_encode(item) for item in value]
+    return value
+
+
+def _decode(value: Any) -> Any:
+    match value:
+        case {"name": text}:
+            return Name(text)
+        case {"rank": rank, "terms": terms}:
+            return IndexMap(rank, terms)
+        case {"ir": text}:
+            return ir.load_json(text)  # Never TVMScript: parsing that runs Python.
+        case list():
+            return [_decode(item) for item in value]
+    return value

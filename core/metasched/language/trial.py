@@ -1,0 +1,63 @@
+"""What flows through the search: a candidate, and what came of measuring it."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from metasched.ir.signature import Array
+from metasched.language.distributions import Value
+from metasched.language.sampler import Decision
+from metasched.language.trace import Trace
+
+Cause = Literal["rejected", "rule", "compile", "crash", "timeout", "memory", "wrong"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.detail}"
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One program of a space, in a form that is cheap to send, keep and rank."""
+
+    fingerprint: str
+    """Equal for candidates that are the same program, whatever their decisions."""
+    packed_trace: bytes
+    decisions: tuple[Decision, ...] = ()
+    features: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+
+    @classmethod
+    def of(cls, trace: Trace, fingerprint: str, features: Array) -> "Candidate":
+        return cls(fingerprint, zlib.compress(trace.dumps().encode(), 1), trace.decisions, features)
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.loads(zlib.decompress(self.packed_trace).decode())
+
+    def departures(self) -> dict[str, Value]:
+        """The decisions that differ from their defaults, which are enough to draw it again."""
+        return {d.site: d.value for d in self.decisions if not d.is_default}
+
+
+UNTUNED = Candidate.of(Trace(), "untuned", np.zeros(0, np.float32))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate with its checked latency in seconds, or with why it has none."""
+
+    candidate: Candidate | None
+    """None where the rules themselves failed."""
+    outcome: float | Failure
+
+    @property
+    def latency(self) -> float:
+        """Infinite for a failure."""
+        return np.inf if isinstance(self.outcome, Failure) else self.outcome

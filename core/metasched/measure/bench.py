@@ -1,0 +1,124 @@
+"""This machine as a place to build, check and time kernels."""
+
+import dataclasses
+import itertools
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from metasched.cpu import host
+from metasched.cpu.backend import CpuBackend
+from metasched.errors import UsageError
+from metasched.ir.workload import Workload
+from metasched.language.trial import Candidate, Failure
+from metasched.measure import jobs
+from metasched.measure.builder import Builder, Built
+from metasched.measure.deadline import Deadline
+from metasched.measure.forkserver import ForkServer
+from metasched.measure.pool import Limits, Pool
+from metasched.measure.reference import STYLES, Case, make_case
+
+MAX_WORKERS = 8
+COMPILING = Limits(seconds=30, on_error="compile")
+RUN_SECONDS = 3.0
+"""What any run is allowed, beyond what its size calls for."""
+
+_SLOWEST_FLOPS = 5e7
+_SLOWEST_BYTES = 2e7
+
+
+class Bench:
+    """Workers that compile on every core, and one that runs kernels while those are idle."""
+
+    def __init__(self, server: ForkServer, builder: Builder) -> None:
+        self.builder = builder
+        self.workers = Pool(server, min(host.cores(), MAX_WORKERS))
+        self.compile_seconds = 0.2
+        """A running mean of how long one candidate takes to build."""
+        self._runner = Pool(server, 1)
+        self._scratch = Path(tempfile.mkdtemp(dir=server.scratch))
+        self._folders = (self._scratch / str(number) for number in itertools.count())
+        self._cases: dict[str, tuple[Case, ...]] = {}
+
+    def close(self) -> None:
+        self.workers.close()
+        self._runner.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    @property
+    def checker(self) -> Builder:
+        """What checks are built with: the target itself if it runs here, or else its stand-in."""
+        backend, target = self.builder.backend, self.builder.target
+        if backend.obstacle(target) is None:
+            return self.builder
+        return dataclasses.replace(self.builder, target=backend.stand_in(target))
+
+    def new_folder(self) -> Path:
+        """A path never used before: the dynamic loader remembers libraries by their paths."""
+        return next(self._folders)
+
+    def build(
+        self,
+        work: Sequence[tuple[Workload, Candidate]],
+        deadline: Deadline,
+        builder: Builder | None = None,
+    ) -> dict[int, Built | Failure]:
+        """By position, those that were compiled before the deadline."""
+        build = (builder or self.builder).build
+        builds = [partial(build, *item, self.new_folder()) for item in work]
+        start = time.monotonic()
+        results = dict(sorted(self.workers.completed(builds, COMPILING, deadline)))
+        if results and all(isinstance(result, Built) for result in results.values()):
+            rounds = math.ceil(len(builds) / self.workers.size)
+            self.compile_seconds += ((time.monotonic() - start) / rounds - self.compile_seconds) / 4
+        return results
+
+    def check(self, workload: Workload, built: Built) -> Failure | None:
+        """Check what `checker` built against the unscheduled program."""
+        job = partial(jobs.check, self.checker, workload, self.cases(workload), built)
+        return self._runner.run(job, self._limits(workload, 20 * self.patience(workload)))
+
+    def trial(
+        self, workload: Workload, built: Built, rival: float, seconds: float, deadline: Deadline
+    ) -> float | Failure | None:
+        """Check and time one kernel. None if the deadline came first."""
+        job = partial(jobs.trial, self.builder, workload, self.cases(workload), built, rival)
+        return dict(self._runner.completed([job], self._limits(workload, seconds), deadline)).get(0)
+
+    def race(
+        self, workload: Workload, finalists: Sequence[Built], seconds: float
+    ) -> list[float] | Failure:
+        job = partial(jobs.race, self.builder, workload, self.cases(workload), finalists, seconds)
+        patience = seconds + len(finalists) * self.patience(workload)
+        return self._runner.run(job, self._limits(workload, patience))
+
+    def patience(self, workload: Workload, rival: float = math.inf) -> float:
+        """How long a kernel may take over its check and timing before it counts as hung."""
+        computing = min(workload.flops / _SLOWEST_FLOPS, 60 * rival)
+        return RUN_SECONDS + computing + workload.nbytes / _SLOWEST_BYTES
+
+    def cases(self, workload: Workload) -> tuple[Case, ...]:
+        """Inputs and expected outputs, computed on the processor at first use."""
+        if workload.key not in self._cases:
+            cases = self._make_cases(workload, positive=False)
+            if any(isinstance(case, Failure) and "SIGFPE" in case.detail for case in cases):
+                cases = self._make_cases(workload, positive=True)
+            for case in cases:
+                if isinstance(case, Failure):
+                    raise UsageError(f"{workload.name} fails before any tuning. {case}")
+            self._cases[workload.key] = tuple(case for case in cases if isinstance(case, Case))
+        return self._cases[workload.key]
+
+    def _make_cases(self, workload: Workload, *, positive: bool) -> list[Case | Failure]:
+        backend = CpuBackend()
+        make = partial(make_case, workload, Builder(backend, backend.target(None, None)))
+        draws = [partial(make, n, self.new_folder(), positive=positive) for n in range(len(STYLES))]
+        limits = self._limits(workload, COMPILING.seconds + 4 * self.patience(workload))
+        return self.workers.map(draws, dataclasses.replace(limits, on_error="compile"))
+
+    def _limits(self, workload: Workload, seconds: float) -> Limits:
+        return Limits(seconds, memory=Limits.memory + 16 * workload.nbytes)

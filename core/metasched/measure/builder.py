@@ -1,0 +1,73 @@
+"""Turning a trace into files that can be run, and calling those on a full set of arguments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tvm import tirx
+
+from metasched.ir.signature import Array, Signature
+from metasched.ir.staging import Staged, stage
+from metasched.ir.target import Target
+from metasched.ir.workload import Workload
+from metasched.language.primitives import Intrinsics, replay
+from metasched.language.trial import Candidate
+from metasched.plugins.backend import Backend, Executable
+
+
+@dataclass(frozen=True)
+class Built:
+    folder: Path
+    signature: Signature
+    error: float = 0.0
+    """The relative error that the program's rewrites declared."""
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {path.name: path for path in sorted(self.folder.iterdir())}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """A back end and a target. Its methods can crash or hang, so they belong in workers."""
+
+    backend: Backend
+    target: Target
+    intrinsics: Intrinsics = field(default_factory=dict)
+
+    def stage(self, workload: Workload, candidate: Candidate) -> Staged:
+        return stage(workload, replay(workload.func, candidate.trace, self.intrinsics))
+
+    def source(self, workload: Workload, candidate: Candidate) -> str:
+        return self.backend.source(self.stage(workload, candidate), self.target)
+
+    def build(self, workload: Workload, candidate: Candidate, folder: Path) -> Built:
+        trace = candidate.trace
+        func = replay(workload.func, trace, self.intrinsics)
+        return self.write(stage(workload, func), folder, trace.error)
+
+    def compile(self, workload: Workload, func: tirx.PrimFunc, folder: Path) -> Built:
+        return self.write(stage(workload, func), folder)
+
+    def write(self, staged: Staged, folder: Path, error: float = 0.0) -> Built:
+        folder.mkdir(parents=True)
+        self.backend.build(staged, self.target, folder)
+        return Built(folder, staged.signature, error)
+
+    def open(self, built: Built) -> Executable:
+        return self.backend.open(built.files, built.signature, asdict(self.target))
+
+
+def bind(
+    executable: Executable, signature: Signature, values: Sequence[Array]
+) -> tuple[Callable[..., object], list[Any]]:
+    """Prepare the constants among `values`. Returns `run`, and the others as it takes them."""
+    pairs = list(zip(signature.arguments, values, strict=True))
+    run = executable.prepare([value for argument, value in pairs if argument.kind == "constant"])
+    return run, [
+        value.item() if argument.is_scalar else executable.adapt(value)
+        for kind in ("input", "output")
+        for argument, value in pairs
+        if argument.kind == kind
+    ]

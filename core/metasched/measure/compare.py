@@ -1,0 +1,88 @@
+"""Deciding whether an output is the expected one."""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from tvm import s_tir, tirx
+
+from metasched.errors import WrongResult
+from metasched.ir.exprs import constant, find
+from metasched.ir.signature import Array
+from metasched.ir.workload import Workload
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float
+    """The share of an element's size, plus that of its tensor's typical size, that may differ."""
+    exact_below: float
+    """Integers under this are exact in every type that the program computes in."""
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Tolerance":
+        """Allow each stage its own rounding, and a reduction that of being summed in any order."""
+        lengths = {
+            store: _reduction_length(block)
+            for block in reversed(find(workload.func.body, s_tir.SBlock))
+            for store in find(block.body, tirx.BufferStore)
+        }
+        relative, coarsest = 0.0, 2.0**-52
+        for store, length in lengths.items():
+            dtype = np.dtype(str(store.buffer.dtype))
+            if dtype.kind not in "iub":
+                epsilon = float(ml_dtypes.finfo(dtype).eps)
+                # Rounding errors add like a random walk, until a long sum starts to drop terms.
+                relative += epsilon * (4 * math.sqrt(length) + length / 64)
+                coarsest = max(coarsest, epsilon)
+        return cls(min(relative, 0.05), exact_below=0.5 / coarsest)
+
+
+class Expectation:
+    """One output of one case."""
+
+    def __init__(self, name: str, expected: Array, tolerance: Tolerance) -> None:
+        self._name = name
+        self._tolerance = tolerance
+        self._is_float = expected.dtype.kind not in "iub"
+        self._expected = _widened(expected) if self._is_float else expected
+        if self._is_float:
+            size = np.nan_to_num(np.abs(self._expected), nan=0, posinf=0)
+            nonzero = size[size > 0]
+            # The median, since a few huge elements must not excuse errors in all the others.
+            typical = 1.5 * np.median(nonzero[:: 1 + nonzero.size // 9973]) if nonzero.size else 0
+            self._scale = size + size.dtype.type(typical)
+            is_whole = np.array_equal(size, np.floor(size)) and size.max() < tolerance.exact_below
+            self._cap = 0.5 if is_whole else math.inf
+
+    def check(self, actual: Array, declared_error: float = 0.0) -> None:
+        """Raise `WrongResult` unless `actual` is close enough."""
+        expected = self._expected
+        if self._is_float:
+            actual = _widened(actual)
+            allowed = np.minimum(self._scale * self._tolerance.relative, self._cap)
+            if declared_error:
+                allowed = allowed + self._scale * declared_error
+            with np.errstate(invalid="ignore", over="ignore"):
+                wrong = ~(np.abs(actual - expected) <= allowed)
+            if wrong.any():
+                wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+        else:
+            wrong = actual != expected
+        if wrong.any():
+            first = tuple(int(i) for i in np.argwhere(wrong)[0])
+            raise WrongResult(
+                f"{np.count_nonzero(wrong)} of {wrong.size} elements of '{self._name}' differ from "
+                f"the unscheduled program's. At {list(first)}: {actual[first]}, "
+                f"where {expected[first]} is expected."
+            )
+
+
+def _widened(array: Array) -> Array:
+    return np.atleast_1d(array if array.itemsize >= 4 else array.astype(np.float32))
+
+
+def _reduction_length(block: s_tir.SBlock) -> int:
+    reducing = (axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.CommReduce)
+    return math.prod(constant(axis.dom.extent) or 1 for axis in reducing)

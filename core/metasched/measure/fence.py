@@ -1,0 +1,41 @@
+"""Making a kernel's stray memory accesses show, where they might otherwise pass unnoticed."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+from metasched.ir.signature import Array
+
+_M_PERTURB = -6
+_PROT_NONE = 0
+
+
+def fenced(array: Array) -> Array:
+    """A copy that ends at an inaccessible page, and starts within a page of another."""
+    page = mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for offset in (0, page + inner):
+        ctypes.CDLL(None).mprotect(
+            ctypes.c_void_p(start + offset), ctypes.c_size_t(page), _PROT_NONE
+        )
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + inner - array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def misaligned(array: Array) -> Array:
+    """A copy that starts one element past a vector's boundary."""
+    memory = fenced(np.zeros(array.size + 1 + -(array.size + 1) % 64, array.dtype))
+    copy = memory[1 : 1 + array.size].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def perturb_heap() -> None:
+    """Have glibc fill new memory with garbage. Fresh pages are zero, which hides a missing init."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_PERTURB, 65)

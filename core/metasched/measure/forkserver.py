@@ -1,0 +1,109 @@
+"""The process that workers are forked from.
+
+Importing TVM takes seconds and forking takes milliseconds, so a crashed worker is cheap to replace.
+The server watches its owner's socket: however the owner ends, every worker and temporary file goes.
+`multiprocessing`'s server will not do, since its children import the user's main script again.
+"""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing import reduction
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, ClassVar
+
+from metasched.errors import MetaschedError
+
+_ENVIRONMENT = {
+    "OPENBLAS_NUM_THREADS": "1",  # A process with threads cannot safely fork.
+    "TVM_BIND_THREADS": "0",
+    "TVM_THREAD_POOL_SPIN_COUNT": "20000",  # By default the pool spins on for 200 ms.
+}
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; import metasched.measure.worker as w; w.serve()"
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    connection: Connection
+    log: Path
+    """What it has printed during its current job."""
+
+
+class ForkServer:
+    _shared: ClassVar["ForkServer | None"] = None
+    _users: ClassVar[int] = 0
+    _lock: ClassVar[threading.RLock] = threading.RLock()
+
+    @classmethod
+    @contextlib.contextmanager
+    def shared(cls) -> Iterator["ForkServer"]:
+        """The process's one server, which lives as long as anyone is inside this context."""
+        with cls._lock:
+            server = cls._shared = cls._shared or cls()
+            cls._users += 1
+        try:
+            yield server
+        finally:
+            with cls._lock:
+                cls._users -= 1
+                if cls._users == 0:
+                    cls._shared = None
+                    server._close()
+
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="metasched-"))
+        self._has_forked = False
+        ours, theirs = socket.socketpair()
+        environment = {**os.environ, **_ENVIRONMENT, "TMPDIR": str(self.scratch)}
+        environment.pop("TVM_NUM_THREADS", None)
+        with theirs, (self.scratch / "server.log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), self.scratch, *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is the owner's to handle.
+            )
+        self._connection = Connection(ours.detach())
+
+    def fork(self) -> Worker:
+        ours, theirs = Pipe()
+        self._has_forked = True
+        with theirs:
+            pid = self._ask(("fork", sys.path), theirs)
+        return Worker(pid, ours, self.scratch / f"{pid}.log")
+
+    def end(self, worker: Worker) -> int:
+        """Kill `worker` if it still runs. Returns its exit code: a signal's number, negated."""
+        code = self._ask(("end", worker.pid))
+        worker.connection.close()
+        return code
+
+    def _ask(self, request: tuple[str, Any], handle: Connection | None = None) -> int:
+        with self._lock:
+            try:
+                self._connection.send(request)
+                if handle is not None:
+                    reduction.send_handle(self._connection, handle.fileno(), self._process.pid)
+                return int(self._connection.recv())
+            except (EOFError, OSError):
+                log = (self.scratch / "server.log").read_text(errors="replace")
+                raise MetaschedError(f"the process that starts workers has died.\n{log}") from None
+
+    def _close(self) -> None:
+        self._connection.close()
+        if not self._has_forked:
+            self._process.kill()  # It may still be importing.
+        self._process.wait()
+        shutil.rmtree(self.scratch, ignore_errors=True)

@@ -1,0 +1,131 @@
+"""Checking and timing built kernels. All of this runs in the one worker that has the device."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from metasched.errors import WrongResult
+from metasched.ir.arrays import aligned
+from metasched.ir.signature import Array
+from metasched.ir.workload import Workload
+from metasched.measure.builder import Builder, Built, bind
+from metasched.measure.compare import Expectation, Tolerance
+from metasched.measure.fence import fenced, misaligned, perturb_heap
+from metasched.measure.reference import Case, poisoned
+from metasched.plugins.backend import Executable
+
+_SAMPLE_SECONDS = 0.002
+_TRIAL_SECONDS = 0.02
+_MAX_CALLS = 20_000
+_CLEAR_LOSS = 1.3
+_SLOW_SECONDS = 0.2
+
+
+class _Fixture:
+    """One case in memory, laid out by `place`."""
+
+    def __init__(self, workload: Workload, case: Case, place: Callable[[Array], Array]) -> None:
+        originals = case.load(workload.arguments)
+        tolerance = Tolerance.of(workload)
+        self.values = [place(value) for value in originals]
+        self._poison = case.poison
+        self._outputs: list[tuple[Array, Expectation]] = []
+        self._inputs: list[tuple[Array, Array]] = []
+        for argument, value, original in zip(
+            workload.arguments, self.values, originals, strict=True
+        ):
+            if argument.kind == "output":
+                self._outputs.append((value, Expectation(argument.name, original, tolerance)))
+            else:
+                self._inputs.append((_bits(value), _bits(original)))
+
+    def check(
+        self, executable: Executable, built: Built
+    ) -> tuple[Callable[..., object], list[Any]]:
+        """Run once and compare. Returns `run` and its arguments, for further calls."""
+        for output, _ in self._outputs:
+            poisoned(output, self._poison)
+        run, arguments = bind(executable, built.signature, self.values)
+        run(*arguments)
+        self.compare(built)
+        if not all(np.array_equal(now, before) for now, before in self._inputs):
+            raise WrongResult("the kernel wrote to one of its inputs.")
+        return run, arguments
+
+    def compare(self, built: Built) -> None:
+        for output, expectation in self._outputs:
+            expectation.check(output, built.error)
+
+
+def check(builder: Builder, workload: Workload, cases: tuple[Case, ...], built: Built) -> None:
+    """Raise `WrongResult` unless the kernel is right, on misaligned arrays too."""
+    executable = builder.open(built)
+    for fixture in reversed(_fixtures(workload, cases, misaligned)):
+        fixture.check(executable, built)
+
+
+def trial(
+    builder: Builder, workload: Workload, cases: tuple[Case, ...], built: Built, rival: float
+) -> float:
+    """Check the kernel, then time it: briefly, if it clearly loses to `rival` seconds."""
+    timer, fixture = _checked_timer(builder, workload, cases, built)
+    samples = [timer(1)]
+    if samples[0] < _SLOW_SECONDS:
+        calls = _calls_for(samples[0])
+        wanted = min(max(3, _TRIAL_SECONDS / (calls * samples[0])), 10)
+        samples.append(timer(calls) / calls)
+        while len(samples) < wanted and min(samples) < _CLEAR_LOSS * rival:
+            samples.append(timer(calls) / calls)
+    fixture.compare(built)  # A race, or state kept between calls, may show only now.
+    return min(samples)  # Noise only ever adds.
+
+
+def race(
+    builder: Builder,
+    workload: Workload,
+    cases: tuple[Case, ...],
+    finalists: Sequence[Built],
+    seconds: float,
+) -> list[float]:
+    """The median latency of each finalist, timed in turns so that noise falls on all alike."""
+    timers = [_checked_timer(builder, workload, cases, built)[0] for built in finalists]
+    calls = [_calls_for(timer(1)) for timer in timers]
+    samples: list[list[float]] = [[] for _ in timers]
+    end = time.perf_counter() + seconds
+    while not samples[0] or time.perf_counter() < end:
+        for timer, count, taken in zip(timers, calls, samples, strict=True):
+            timer(1)  # The last kernel has displaced this one's data from the caches.
+            taken.append(timer(count) / count)
+    return [statistics.median(taken) for taken in samples]
+
+
+def _checked_timer(
+    builder: Builder, workload: Workload, cases: tuple[Case, ...], built: Built
+) -> tuple[Callable[[int], float], _Fixture]:
+    executable = builder.open(built)
+    real, whole = _fixtures(workload, cases, aligned)
+    # Each run follows one on other inputs, so nothing left over in a workspace can be right.
+    whole.check(executable, built)
+    return executable.timer(*real.check(executable, built)), real
+
+
+@functools.lru_cache(maxsize=1)
+def _fixtures(
+    workload: Workload, cases: tuple[Case, ...], place: Callable[[Array], Array]
+) -> tuple[_Fixture, _Fixture]:
+    perturb_heap()
+    real, whole = cases
+    return _Fixture(workload, real, place), _Fixture(workload, whole, fenced)
+
+
+def _calls_for(latency: float) -> int:
+    return min(_MAX_CALLS, math.ceil(_SAMPLE_SECONDS / max(latency, 1e-9)))
+
+
+def _bits(array: Array) -> Array:
+    return array.reshape(-1).view(f"u{array.itemsize}")

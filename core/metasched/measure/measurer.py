@@ -1,0 +1,120 @@
+"""What a measurer provides, and the one that uses this machine."""
+
+import math
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from metasched.cpu import host
+from metasched.errors import UsageError
+from metasched.ir.target import Target
+from metasched.ir.workload import Workload
+from metasched.language.trial import Candidate, Failure
+from metasched.measure.bench import Bench
+from metasched.measure.builder import Built
+from metasched.measure.deadline import Deadline
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    workload: Workload
+    candidate: Candidate
+    rival: float = math.inf
+    """The best latency so far. A clear loser to it need not be timed with care."""
+    seconds: float | None = None
+    """How long its check and timing may take, where that is not left to the measurer."""
+
+
+class Measurer(ABC):
+    """Gives a candidate's latency, and only once its output has passed the result check.
+
+    Requests are submitted and collected apart, so a remote measurer can work while the search does.
+    """
+
+    target: Target
+    """What is measured. Records are stored under it."""
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int:
+        """How many requests to keep submitted."""
+
+    @abstractmethod
+    def submit(self, requests: Sequence[Request]) -> None: ...
+
+    @abstractmethod
+    def collect(self, deadline: Deadline) -> Iterator[tuple[Request, float | Failure]]:
+        """Outcomes as they come: at least one, unless the deadline passes and drops the rest."""
+
+    @abstractmethod
+    def race(
+        self, workload: Workload, finalists: Sequence[Candidate], seconds: float
+    ) -> list[float | Failure]:
+        """Time `finalists` again, in turns on one device, for about `seconds`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the measurer holds."""
+
+
+MeasurerFactory = Callable[[Bench], Measurer]
+"""Gets the local bench, which knows the target that was asked for. Raises `UsageError`."""
+
+
+class LocalMeasurer(Measurer):
+    """Compiles a batch on all cores, then times it in quiet."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.target = target = bench.builder.target
+        if reason := bench.builder.backend.obstacle(target):
+            raise UsageError(
+                f"cannot tune for {target} here: {reason}. "
+                "'metasched sample' and 'metasched build' work without the device."
+            )
+        if target.threads > host.cores():
+            raise UsageError(
+                f"--threads {target.threads}: this process may use only {host.cores()} cores."
+            )
+        self._bench = bench
+        self._pending: list[Request] = []
+
+    @property
+    def capacity(self) -> int:
+        return max(8, 2 * self._bench.workers.size)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._pending += requests
+
+    def collect(self, deadline: Deadline) -> Iterator[tuple[Request, float | Failure]]:
+        bench = self._bench
+        requests, self._pending = self._pending, []
+        builds = bench.build([(r.workload, r.candidate) for r in requests], deadline)
+        for position, built in builds.items():
+            request = requests[position]
+            if isinstance(built, Failure):
+                yield request, built
+                continue
+            seconds = request.seconds or bench.patience(request.workload, request.rival)
+            outcome = bench.trial(request.workload, built, request.rival, seconds, deadline)
+            shutil.rmtree(built.folder)
+            if outcome is not None:
+                yield request, outcome
+
+    def race(
+        self, workload: Workload, finalists: Sequence[Candidate], seconds: float
+    ) -> list[float | Failure]:
+        builds = self._bench.build([(workload, c) for c in finalists], Deadline()).values()
+        runnable = [built for built in builds if isinstance(built, Built)]
+        times = iter(self._race(workload, runnable, seconds))
+        return [built if isinstance(built, Failure) else next(times) for built in builds]
+
+    def _race(
+        self, workload: Workload, builds: list[Built], seconds: float
+    ) -> Sequence[float | Failure]:
+        outcome = self._bench.race(workload, builds, seconds) if builds else []
+        if not isinstance(outcome, Failure):
+            return outcome
+        if len(builds) == 1:
+            return [outcome]
+        share = seconds / len(builds)  # One of them failed. Alone, each shows whether it was.
+        return [self._race(workload, [built], share)[0] for built in builds]

@@ -1,0 +1,121 @@
+"""Worker processes with deadlines. Whatever a job does, the caller gets a result or a `Failure`."""
+
+import contextlib
+import functools
+import math
+import signal
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import TypeVar
+
+import cloudpickle
+
+from metasched.errors import MetaschedError, Reject, RuleError, WrongResult
+from metasched.language.trial import Cause, Failure
+from metasched.measure.deadline import Deadline
+from metasched.measure.forkserver import ForkServer, Worker
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "Cannot allocate memory")
+_CAUSES: dict[type[Exception], Cause] = {
+    Reject: "rejected",
+    WrongResult: "wrong",
+    RuleError: "rule",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one job may use."""
+
+    seconds: float = math.inf
+    memory: int = 1 << 30
+    on_error: Cause = "crash"
+    """How an unexpected exception is counted."""
+
+
+class Pool:
+    """Up to `size` long-lived workers, started when needed."""
+
+    def __init__(self, server: ForkServer, size: int) -> None:
+        self.size = size
+        self._server = server
+        self._idle: list[Worker] = []
+
+    def close(self) -> None:
+        """End the workers. The pool stays usable, and starts fresh ones."""
+        while self._idle:
+            self._server.end(self._idle.pop())
+
+    def run(self, job: Callable[[], T], limits: Limits) -> T | Failure:
+        return self.map([job], limits)[0]
+
+    def map(self, jobs: Sequence[Callable[[], T]], limits: Limits) -> list[T | Failure]:
+        results = dict(self.completed(jobs, limits, Deadline()))
+        return [results[position] for position in range(len(jobs))]
+
+    def completed(
+        self, jobs: Sequence[Callable[[], T]], limits: Limits, deadline: Deadline
+    ) -> Iterator[tuple[int, T | Failure]]:
+        """Each job's position and result as it finishes. At the deadline the rest are dropped."""
+        waiting = deque(enumerate(jobs))
+        busy: dict[Worker, tuple[int, float]] = {}
+        try:
+            while (waiting or busy) and not deadline.passed:
+                while waiting and len(busy) < self.size:
+                    position, job = waiting.popleft()
+                    busy[self._start(job, limits)] = position, time.monotonic() + limits.seconds
+                ready = wait([worker.connection for worker in busy], _POLL_SECONDS)
+                for worker, (position, due) in list(busy.items()):
+                    if worker.connection in ready:
+                        del busy[worker]
+                        yield position, self._finish(worker)
+                    elif time.monotonic() > due and not worker.connection.poll():
+                        del busy[worker]
+                        self._server.end(worker)
+                        yield position, Failure("timeout", f"stopped after {limits.seconds:.1f} s")
+        finally:
+            for worker in busy:
+                self._server.end(worker)
+
+    def _start(self, job: Callable[[], object], limits: Limits) -> Worker:
+        payload = cloudpickle.dumps(functools.partial(_attempt, job, limits.on_error))
+        while self._idle and self._idle[-1].connection.poll():  # An idle one only speaks by dying.
+            self._server.end(self._idle.pop())
+        worker = self._idle.pop() if self._idle else self._server.fork()
+        with contextlib.suppress(ConnectionError):  # Its death shows when the result is read.
+            worker.connection.send((limits.memory, payload))
+        return worker
+
+    def _finish(self, worker: Worker) -> T | Failure:  # type: ignore[type-var]
+        try:
+            result: T | Failure = worker.connection.recv()
+        except (EOFError, ConnectionError):
+            code = self._server.end(worker)
+            how = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
+            printed = worker.log.read_text(errors="replace") if worker.log.exists() else ""
+            return _failure("crash", f"the worker ended with {how}.\n{printed[-4000:]}".strip())
+        if isinstance(result, Failure) and result.cause in ("wrong", "crash", "memory"):
+            self._server.end(worker)  # It may have written anywhere in its heap.
+        else:
+            self._idle.append(worker)
+        return result
+
+
+def _attempt(job: Callable[[], T], on_error: Cause) -> T | Failure:
+    try:
+        return job()
+    except (Reject, MetaschedError) as error:
+        return _failure(_CAUSES.get(type(error), on_error), str(error))
+    except Exception:
+        return _failure(on_error, traceback.format_exc())
+
+
+def _failure(cause: Cause, detail: str) -> Failure:
+    return Failure("memory" if any(sign in detail for sign in _OUT_OF_MEMORY) else cause, detail)

@@ -1,0 +1,83 @@
+"""What a back end provides: for one kind of target, building, running and loading."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from metasched.ir.signature import Array, Signature
+from metasched.ir.target import Target
+
+if TYPE_CHECKING:
+    from metasched.ir.staging import Staged
+
+
+class Executable(ABC):
+    """A built kernel, opened in this process."""
+
+    @abstractmethod
+    def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
+        """Pack the constants, and return `run(*inputs, *outputs)`.
+
+        `run` takes contiguous NumPy arrays of the right shapes and types. Given anything else,
+        an output that overlaps another argument included, it either copes or raises.
+        """
+
+    def adapt(self, array: Array) -> Any:
+        """What to hand `run` for a well-formed array."""
+        return array
+
+    def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
+        """A function that calls `run(*values)` n times, and gives the seconds that took."""
+
+        def time_calls(calls: int) -> float:
+            start = time.perf_counter()
+            for _ in range(calls):
+                run(*values)
+            return time.perf_counter() - start
+
+        return time_calls
+
+
+class Backend(ABC):
+    """It is pickled and sent to workers, so it should hold no state."""
+
+    name: ClassVar[str]
+    source_suffix: ClassVar[str]
+    """The file suffix for what `source` gives."""
+
+    @abstractmethod
+    def target(self, arch: str | None, threads: int | None) -> Target:
+        """Describe `arch`, or with None the device in this machine. Raises `UsageError`."""
+
+    @abstractmethod
+    def require_toolchain(self, target: Target) -> None:
+        """Raise `UsageError`, with the fix, if a tool that `build` needs is missing."""
+
+    @abstractmethod
+    def obstacle(self, target: Target) -> str | None:
+        """Why this machine cannot run and time `target`'s code; None if it can."""
+
+    @abstractmethod
+    def stand_in(self, target: Target) -> Target:
+        """Where there is an obstacle: a target that runs here, to check schedules on."""
+
+    @abstractmethod
+    def source(self, staged: Staged, target: Target) -> str:
+        """The generated code, for people to read."""
+
+    @abstractmethod
+    def build(self, staged: Staged, target: Target, folder: Path) -> None:
+        """Compile into files in the empty `folder`. Raises `Reject` for code over a limit."""
+
+    @abstractmethod
+    def open(
+        self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
+    ) -> Executable:
+        """Open what `build` wrote. `target` holds the fields of the target that it was given.
+
+        Raises `ArtifactError` if this machine cannot run it.
+        """

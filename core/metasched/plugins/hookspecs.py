@@ -1,0 +1,85 @@
+"""The whole contract between metasched and its plugins.
+
+A plugin is a module named by an entry point in the `metasched` group. It implements any of these
+hooks under `@metasched.hookimpl`. Hooks only register things: order comes from the manifest.
+Keep the module quick to import, and import heavy libraries where they are used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    import click
+
+    from metasched.cost.model import CostModel
+    from metasched.language.primitives import Intrinsics
+    from metasched.language.rule import Rule
+    from metasched.measure.measurer import MeasurerFactory
+    from metasched.plugins.backend import Backend
+    from metasched.plugins.reader import Reader
+    from metasched.search.strategy import StrategyFactory
+
+API_VERSION = 1
+"""A plugin may state the version it was written for, as `METASCHED_API = 1`."""
+
+hookspec = pluggy.HookspecMarker("metasched")
+hookimpl = pluggy.HookimplMarker("metasched")
+
+
+@hookspec
+def metasched_rules() -> Iterable[type[Rule]]:
+    """Rules, for manifests to `use` by name. A validator is a rule that joins `validate`."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_intrinsics() -> Intrinsics:
+    """Intrinsics for `Schedule.tensorize`, named `PLUGIN.NAME`. Each is built on first use."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_spaces() -> Iterable[Path]:
+    """Manifest files. `--space` and `extends` know each by its file name, less the suffix."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_strategies() -> Mapping[str, StrategyFactory]:
+    """Search strategies, for `--strategy`."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_cost_models() -> Mapping[str, Callable[[], CostModel]]:
+    """Cost models, for `--cost-model`."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_measurers() -> Mapping[str, MeasurerFactory]:
+    """Measurers, for `--measurer`."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_backends() -> Iterable[Backend]:
+    """Back ends, each for the targets that begin with its name."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_readers() -> Iterable[Reader]:
+    """Readers, which turn the WORKLOAD argument into a program."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_commands() -> Iterable[click.Command]:
+    """Further subcommands of `metasched`."""
+    raise NotImplementedError

@@ -1,0 +1,159 @@
+"""Finding the installed plugins, and what they register."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pluggy
+
+from metasched.errors import UsageError, unknown
+from metasched.plugins import hookspecs
+
+GROUP = "metasched"
+_OWN_DISTRIBUTION = "metasched"
+
+_HOOKS = {
+    "rule": "metasched_rules",
+    "intrinsic": "metasched_intrinsics",
+    "space": "metasched_spaces",
+    "strategy": "metasched_strategies",
+    "cost model": "metasched_cost_models",
+    "measurer": "metasched_measurers",
+    "back end": "metasched_backends",
+    "reader": "metasched_readers",
+    "command": "metasched_commands",
+}
+
+
+@dataclass
+class Plugin:
+    """An installed plugin. One with an error registers nothing."""
+
+    name: str
+    distribution: str
+    version: str
+    error: str | None = None
+    provides: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each kind of thing, such as "rule", those registered by name."""
+
+    @property
+    def failure(self) -> str:
+        return f"Plugin '{self.name}' ({self.distribution}) did not load: {self.error}."
+
+    def names(self, kind: str) -> list[str]:
+        return list(self.provides.get(kind, {}))
+
+
+class Registry:
+    """Everything that the loaded plugins provide, by kind and name."""
+
+    def __init__(self, disabled: Iterable[str] = ()) -> None:
+        self.plugins: list[Plugin] = []
+        self.disabled = frozenset(disabled)
+
+    @classmethod
+    def discover(cls, disabled: Iterable[str] = ()) -> "Registry":
+        """Load each installed plugin on its own, so that a broken one spoils no other."""
+        registry = cls(disabled)
+        entry_points = _entry_points()
+        installed = {entry.name for entry in entry_points}
+        for name in sorted(registry.disabled - installed):
+            raise UsageError(f"--disable-plugin: {unknown('plugin', name, installed)}")
+        for entry in entry_points:
+            if entry.name not in registry.disabled:
+                assert entry.dist is not None
+                registry.add(Plugin(entry.name, entry.dist.name, entry.dist.version), entry.load)
+        return registry
+
+    def add(self, plugin: Plugin, load: Callable[[], object]) -> None:
+        """Register the hooks of the object that `load` returns, or note why that failed."""
+        try:
+            if rival := next((p for p in self.plugins if p.name == plugin.name), None):
+                raise UsageError(f"{rival.distribution} has already taken the plugin's name")
+            provides = _collect(load())
+            for kind, things in provides.items():
+                for name in things:
+                    if owner := self.owner(kind, name):
+                        raise UsageError(f"{owner.distribution} has already taken {kind} '{name}'")
+            plugin.provides = provides
+        except UsageError as error:
+            plugin.error = str(error)
+        except (Exception, SystemExit) as error:
+            plugin.error = f"{type(error).__name__}: {error}"
+        self.plugins.append(plugin)
+
+    def all(self, kind: str) -> dict[str, Any]:
+        return {
+            name: thing
+            for plugin in self.plugins
+            for name, thing in plugin.provides.get(kind, {}).items()
+        }
+
+    def get(self, kind: str, name: str) -> Any:
+        if owner := self.owner(kind, name):
+            return owner.provides[kind][name]
+        notes = [f"Plugin '{disabled}' is disabled." for disabled in sorted(self.disabled)]
+        notes += [plugin.failure for plugin in self.plugins if plugin.error]
+        raise UsageError(" ".join([unknown(kind, name, self.all(kind)), *notes]))
+
+    def owner(self, kind: str, name: str) -> Plugin | None:
+        return next((p for p in self.plugins if name in p.provides.get(kind, {})), None)
+
+    def require(self, name: str) -> None:
+        """Raise `UsageError`, with the fix, unless the plugin `name` is loaded."""
+        if name in self.disabled:
+            raise UsageError(f"plugin '{name}' is needed. Drop --disable-plugin {name}.")
+        plugin = next((p for p in self.plugins if p.name == name), None)
+        if plugin is None:
+            raise UsageError(
+                f"plugin '{name}' is not installed. Install metasched-plugin-{name}; from a "
+                f"checkout that holds it, with: pip install ./plugins/{name}"
+            )
+        if plugin.error:
+            raise UsageError(plugin.failure)
+
+
+def _entry_points() -> list[metadata.EntryPoint]:
+    """In a fixed order, with metasched's own names first, so that no stranger can take them."""
+    found = list(metadata.entry_points(group=GROUP))
+
+    def is_carried(entry: metadata.EntryPoint) -> bool:
+        return entry.dist is not None and entry.dist.name == _OWN_DISTRIBUTION
+
+    own = {entry.name for entry in found if is_carried(entry)}
+    replaced = {
+        entry.name
+        for entry in found
+        if entry.dist and entry.dist.name.replace("_", "-") == f"metasched-plugin-{entry.name}"
+    }
+    kept = [entry for entry in found if not (is_carried(entry) and entry.name in replaced)]
+    return sorted(
+        kept, key=lambda e: (e.name not in own, e.name, not is_carried(e), e.dist and e.dist.name)
+    )
+
+
+def _collect(module: object) -> dict[str, dict[str, Any]]:
+    wanted = getattr(module, "METASCHED_API", hookspecs.API_VERSION)
+    if wanted != hookspecs.API_VERSION:
+        raise UsageError(
+            f"it needs plugin API version {wanted}, and this metasched has {hookspecs.API_VERSION}"
+        )
+    manager = pluggy.PluginManager("metasched")
+    manager.add_hookspecs(hookspecs)
+    manager.register(module)
+    for hook in manager.get_hookcallers(module) or ():
+        if not hook.has_spec():
+            raise UsageError(unknown("hook", hook.name, _HOOKS.values()))
+    return {
+        kind: _by_name(things)
+        for kind, hook in _HOOKS.items()
+        for things in getattr(manager.hook, hook)()
+    }
+
+
+def _by_name(things: Any) -> dict[str, Any]:
+    if isinstance(things, Mapping):
+        return dict(things)
+    return {thing.stem if isinstance(thing, Path) else thing.name: thing for thing in things}

@@ -1,0 +1,55 @@
+"""The paper's search: evolution over traces, steered by the cost model."""
+
+import heapq
+import math
+
+from metasched.language.trial import Candidate
+from metasched.search.strategy import Strategy
+
+_MIN_TRIALS = 6
+"""Until this many have succeeded there is nothing to learn from, and all picks are random."""
+_RANDOM_SHARE = 0.1
+_ELITE = 12
+_CHAINS_PER_PICK = 2
+_TEMPERATURES = (0.1, 0.05, 0.02)
+
+
+class Evolution(Strategy):
+    """Runs Metropolis-Hastings chains from the fastest traces, and picks the best that they meet.
+
+    Each step mutates a decision and is accepted by the model's score, at a falling temperature.
+    A share of the picks is random, so that the model keeps seeing what it would not choose.
+    """
+
+    def propose(self, count: int) -> list[Candidate]:
+        state = self.state
+        measured = [t for t in state.trials if t.candidate and math.isfinite(t.latency)]
+        if len(measured) < _MIN_TRIALS:
+            near_default = [state.random_recipe(explore=0.3) for _ in range(count)]
+            picks = state.take_new(state.draw(near_default), count)
+        else:
+            elite = heapq.nsmallest(_ELITE, measured, key=lambda trial: trial.latency)
+            guided = sum(state.rng.random() >= _RANDOM_SHARE for _ in range(count))
+            met = self._evolve(
+                [t.candidate for t in elite if t.candidate], count * _CHAINS_PER_PICK
+            )
+            picks = state.take_new(sorted(met, key=met.__getitem__, reverse=True), guided)
+        return picks + state.take_random(count - len(picks))
+
+    def _evolve(self, elite: list[Candidate], size: int) -> dict[Candidate, float]:
+        """Every candidate that `size` chains meet, with its score."""
+        state, rng = self.state, self.state.rng
+        chains = rng.choices(elite, [1 / (rank + 1) for rank in range(len(elite))], k=size)
+        scores = self._scored(chains)
+        for temperature in _TEMPERATURES:
+            children = state.draw([state.mutation(c, rng.choice((1, 1, 2))) for c in chains])
+            scores |= self._scored([child for child in children if child])
+            for position, child in enumerate(children):
+                gain = scores[child] - scores[chains[position]] if child else -math.inf
+                if child and rng.random() < math.exp(min(0, gain) / temperature):
+                    chains[position] = child
+        return scores
+
+    def _scored(self, candidates: list[Candidate]) -> dict[Candidate, float]:
+        scores = self.state.model.predict(self.state.workload, candidates)
+        return dict(zip(candidates, map(float, scores), strict=True))

@@ -1,0 +1,63 @@
+"""The final: a task's best kernels and its untuned program, timed again with care."""
+
+import math
+from dataclasses import dataclass
+
+from metasched.errors import MetaschedError
+from metasched.ir.workload import Workload
+from metasched.language.trial import UNTUNED, Candidate, Failure, Trial
+from metasched.measure.deadline import Deadline
+from metasched.measure.measurer import Measurer, Request
+from metasched.store.store import Study
+
+FINALISTS = 5
+_CLOSE = 1.15
+_NAIVE_FLOPS = 1e9
+_RUNS_IN_A_TRIAL = 4
+
+
+@dataclass(frozen=True)
+class Winner:
+    candidate: Candidate
+    latency: float
+    untuned_latency: float | None
+    """None where the untuned program was too slow to take."""
+
+
+def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: float) -> Winner:
+    """The quick timings of a search favour the lucky, so it is this one that gets reported."""
+    contenders = study.contenders(FINALISTS)
+    best = contenders[0].latency if contenders else math.inf
+    untuned = _time_untuned(workload, measurer, best, seconds)
+    entrants = [*contenders, Trial(UNTUNED, untuned)]
+    fastest = min(trial.latency for trial in entrants)
+    if fastest == math.inf:
+        raise MetaschedError(f"even the untuned program of {workload.name} failed. {untuned}")
+    finalists = [t.candidate for t in entrants if t.candidate and t.latency <= _CLOSE * fastest]
+    final = list(map(Trial, finalists, measurer.race(workload, finalists, seconds)))
+    winner = min(final, key=lambda trial: trial.latency)
+    if isinstance(winner.outcome, Failure):
+        if UNTUNED in finalists:
+            raise MetaschedError(f"even the untuned program failed. {final[-1].outcome}")
+        study.revise(final)  # They passed once and not twice: on to the next best.
+        return hold_final(workload, study, measurer, seconds)
+    study.settle(final)
+    assert winner.candidate is not None
+    if UNTUNED in finalists:
+        untuned = final[-1].outcome
+    return Winner(
+        winner.candidate, winner.latency, None if isinstance(untuned, Failure) else untuned
+    )
+
+
+def _time_untuned(
+    workload: Workload, measurer: Measurer, best: float, seconds: float
+) -> float | Failure:
+    """Wait for it if that is cheap, and otherwise just until it has clearly lost."""
+    is_cheap = _RUNS_IN_A_TRIAL * workload.flops / _NAIVE_FLOPS < 2 * seconds
+    patience = 2 * _RUNS_IN_A_TRIAL * best + workload.nbytes / 1e8 + (1 + 2 * seconds) * is_cheap
+    measurer.submit([Request(workload, UNTUNED, best, patience + 0.1 if best < math.inf else None)])
+    while True:
+        for request, outcome in measurer.collect(Deadline()):
+            if request.candidate is UNTUNED:
+                return outcome

@@ -1,0 +1,157 @@
+"""The search loop: choose a task, propose, measure, record."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from metasched.ir.program import Task
+from metasched.language.sampler import Recipe
+from metasched.language.trial import Candidate, Failure, Trial
+from metasched.measure.deadline import Deadline
+from metasched.measure.measurer import Measurer, Request
+from metasched.search.strategy import SearchState, Strategy
+from metasched.store.store import Study
+
+HOPELESS_AFTER = 8
+"""A task is given up when this many trials of a run have failed and none has ever succeeded."""
+_IMPROVEMENT = 0.99
+
+
+@dataclass(frozen=True)
+class Budget:
+    deadline: Deadline
+    trials: int | None = None
+    """For all tasks together, those of earlier runs included."""
+    patience: float = math.inf
+    """A task rests after this many trials without a gain of 1%."""
+
+
+class TaskSearch:
+    """One task's trials, past and new."""
+
+    def __init__(self, task: Task, study: Study, strategy: Strategy) -> None:
+        self.task = task
+        self.study = study
+        self.state: SearchState = strategy.state
+        self._strategy = strategy
+        self.best = math.inf
+        self.stale = 0
+        """Trials since the best latency last fell by 1%."""
+        self.is_exhausted = False
+        self._milestone = math.inf
+        self._learn(study.trials())
+        self.reused = len(self.state.trials)
+
+    @property
+    def new_trials(self) -> list[Trial]:
+        return self.state.trials[self.reused :]
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self.best == math.inf and len(self.new_trials) >= HOPELESS_AFTER
+
+    def default(self, deadline: Deadline) -> list[Candidate]:
+        """The program that takes every default, unless it has been measured."""
+        return self.state.take_new(self.state.proposer.propose([Recipe()], deadline), 1)
+
+    def propose(self, count: int) -> list[Candidate]:
+        candidates = self._strategy.propose(count)
+        self.is_exhausted = not candidates and not self.state.proposer.is_failing
+        return candidates
+
+    def record(self, trial: Trial) -> None:
+        self.study.add(trial)
+        self._learn([trial])
+
+    def _learn(self, trials: Sequence[Trial]) -> None:
+        self.state.trials += trials
+        self.state.seen.update(t.candidate.fingerprint for t in trials if t.candidate)
+        self.state.model.update(self.task.workload, trials)
+        for trial in trials:
+            self.best = min(self.best, trial.latency)
+            self.stale += 1
+            if self.best < _IMPROVEMENT * self._milestone:
+                self._milestone, self.stale = self.best, 0
+
+
+class Search:
+    def __init__(
+        self,
+        tasks: Sequence[TaskSearch],
+        measurer: Measurer,
+        budget: Budget,
+        on_trial: Callable[["Search"], None],
+    ) -> None:
+        self.tasks = tasks
+        self.failures: Counter[str] = Counter()
+        self._measurer = measurer
+        self._budget = budget
+        self._on_trial = on_trial
+        self._in_flight: dict[Request, TaskSearch] = {}
+
+    @property
+    def latency(self) -> float:
+        """The whole program's, by its tasks' best kernels so far."""
+        return sum(search.task.weight * search.best for search in self.tasks)
+
+    @property
+    def trials(self) -> int:
+        """Measured in this run."""
+        return sum(len(search.state.trials) - search.reused for search in self.tasks)
+
+    @property
+    def reused(self) -> int:
+        return sum(search.reused for search in self.tasks)
+
+    def run(self) -> None:
+        # Every task gets its default, however short the time, so that none is left naive.
+        unhurried = Deadline()
+        for search in self.tasks:
+            if not search.state.wide and not search.reused and self._room() > 0:
+                self._submit(search, search.default(unhurried))
+        while self._in_flight:
+            self._collect(unhurried)
+
+        deadline = self._budget.deadline
+        while not deadline.passed:
+            wanted = min(self._measurer.capacity - len(self._in_flight), self._room())
+            if wanted > 0 and (search := self._most_promising()):
+                self._submit(search, search.propose(int(wanted)))
+            elif not self._in_flight:
+                return
+            if self._in_flight:
+                self._collect(deadline)
+
+    def _room(self) -> float:
+        """How many more trials the budget allows."""
+        limit = math.inf if self._budget.trials is None else self._budget.trials
+        return limit - self.trials - self.reused - len(self._in_flight)
+
+    def _most_promising(self) -> TaskSearch | None:
+        """The task with the most time to lose, discounted by how long it has failed to lose any."""
+        open_tasks = [
+            search
+            for search in self.tasks
+            if not (search.is_exhausted or search.is_hopeless)
+            and search.stale < self._budget.patience
+        ]
+        return max(open_tasks, key=lambda s: s.task.weight * s.best / (8 + s.stale), default=None)
+
+    def _submit(self, search: TaskSearch, candidates: Sequence[Candidate]) -> None:
+        requests = [Request(search.task.workload, c, search.best) for c in candidates]
+        self._in_flight.update(dict.fromkeys(requests, search))
+        self._measurer.submit(requests)
+        for failure in search.state.proposer.take_failures():
+            if self._room() > 0:
+                self._record(search, Trial(None, failure))
+
+    def _collect(self, deadline: Deadline) -> None:
+        for request, outcome in self._measurer.collect(deadline):
+            self._record(self._in_flight.pop(request), Trial(request.candidate, outcome))
+
+    def _record(self, search: TaskSearch, trial: Trial) -> None:
+        search.record(trial)
+        if isinstance(trial.outcome, Failure):
+            self.failures[trial.outcome.cause] += 1
+        self._on_trial(self)

@@ -1,0 +1,1 @@
+"""Manifests, and running a space's rules over a workload."""

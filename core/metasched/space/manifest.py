@@ -1,0 +1,166 @@
+"""Reading one manifest file. Every error carries the file and the line."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic
+import yaml
+
+from metasched.errors import UsageError, unknown
+
+FORMAT = 1
+MAX_BYTES = 256 << 10
+MAX_NODES = 20_000
+MAX_DEPTH = 32
+
+Location = tuple[int | str, ...]
+
+
+def _none_as(empty: type) -> pydantic.BeforeValidator:
+    return pydantic.BeforeValidator(lambda value: empty() if value is None else value)
+
+
+class Entry(pydantic.BaseModel, extra="forbid"):
+    """One item under `rules`."""
+
+    use: str | None = None
+    options: Annotated[dict[str, Any], _none_as(dict)] = pydantic.Field({}, alias="with")
+    before: str | None = None
+    after: str | None = None
+    remove: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_action(self) -> "Entry":
+        if (self.use is None) == (self.remove is None):
+            raise ValueError("an entry has either 'use: RULE' or 'remove: RULE'")
+        if self.remove and (self.options or self.before or self.after):
+            raise ValueError("'remove' stands alone")
+        if self.before and self.after:
+            raise ValueError("give 'before' or 'after', not both")
+        return self
+
+
+class Manifest(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    version: int
+    name: str | None = None
+    description: str = ""
+    extends: str | None = None
+    target: str | None = None
+    requires: Annotated[list[str], _none_as(list)] = []
+    rules: Annotated[list[Entry], _none_as(list)] = []
+
+
+@dataclass(frozen=True)
+class ManifestFile:
+    path: Path
+    root: yaml.Node
+
+    @classmethod
+    def read(cls, path: Path) -> "ManifestFile":
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise UsageError(f"cannot read the manifest {path}: {error.strerror}.") from None
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path}: a manifest may have at most {MAX_BYTES >> 10} KiB.")
+        try:
+            root = yaml.compose(data, yaml.SafeLoader)  # Given bytes, it knows BOMs and UTF-16.
+        except yaml.YAMLError as error:
+            raise _malformed(path, error) from None
+        except RecursionError:
+            raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.") from None
+        if not isinstance(root, yaml.MappingNode):
+            raise UsageError(f"{path}:1: a manifest is a mapping that starts with 'version: 1'.")
+        _check_tree(path, root)
+        return cls(path, root)
+
+    def parse(self) -> Manifest:
+        try:
+            data = yaml.SafeLoader("").construct_document(self.root)
+        except (yaml.YAMLError, ValueError) as error:
+            raise _malformed(self.path, error) from None
+        if "version" in data and str(data["version"]) not in (f"{FORMAT}", f"{FORMAT}.0"):
+            raise self.error(
+                ("version",),
+                f"this metasched reads manifests of version {FORMAT}, not {data['version']}.",
+            )
+        try:
+            return Manifest.model_validate(data)
+        except pydantic.ValidationError as error:
+            in_entry = len(_first_problem(error)["loc"]) > 1
+            fields = (Entry if in_entry else Manifest).model_fields
+            keys = [field.alias or name for name, field in fields.items()]
+            raise self.invalid((), error, "key", keys) from None
+
+    def error(self, location: Location, message: str) -> UsageError:
+        return UsageError(f"{self.path}:{self._line(location)}: {message}")
+
+    def invalid(
+        self, location: Location, error: pydantic.ValidationError, kind: str, known: list[str]
+    ) -> UsageError:
+        """Word the first of pydantic's complaints about what stands at `location`."""
+        problem = _first_problem(error)
+        name = next((part for part in reversed(problem["loc"]) if part in known), None)
+        if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            message = unknown(kind, str(problem["loc"][-1]), known)
+        elif problem["type"] == "missing":
+            message = f"the {kind} '{name}' is missing. Add it."
+        elif problem["type"] == "model_type":
+            message = f"write an entry as '- use: RULE', not {problem['input']!r}."
+        else:
+            reason = problem["msg"].removeprefix("Value error, ")
+            message = f"{kind} '{name}': {reason}" if name else reason
+            message += "." if isinstance(problem["input"], dict) else f", not {problem['input']!r}."
+        return self.error((*location, *problem["loc"]), message)
+
+    def _line(self, location: Location) -> int:
+        node = anchor = self.root
+        for part in location:
+            if isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+                node = anchor = node.value[part]
+            elif isinstance(node, yaml.MappingNode):
+                pairs = [pair for pair in node.value if pair[0].value == part]
+                anchor, node = pairs[-1] if pairs else (anchor, node)
+        return int(anchor.start_mark.line) + 1
+
+
+def _first_problem(error: pydantic.ValidationError) -> Any:
+    # A misspelt key also shows as a missing one, and the misspelling is the cause.
+    return min(error.errors(), key=lambda problem: problem["type"] == "missing")
+
+
+def _malformed(path: Path, error: Exception) -> UsageError:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return UsageError(
+            f"{path}:{error.problem_mark.line + 1}: this is not valid YAML: {error.problem}. "
+            "Check the indentation (spaces, not tabs), brackets and quotes on or above this line."
+        )
+    if isinstance(error, yaml.reader.ReaderError):
+        return UsageError(f"{path}: this is not readable text ({error.reason}). Save it as UTF-8.")
+    return UsageError(f"{path}: this is not valid YAML: {error}.")
+
+
+def _check_tree(path: Path, root: yaml.Node) -> None:
+    """Refuse duplicate keys, and trees that aliases blow up or tie in a loop."""
+    pending = [(root, 0)]
+    for _ in range(MAX_NODES):
+        if not pending:
+            return
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                where = f"{path}:{key.start_mark.line + 1}"
+                if not isinstance(key, yaml.ScalarNode):
+                    raise UsageError(f"{where}: a key must be a plain name.")
+                if key.value in seen:
+                    raise UsageError(f"{where}: the key '{key.value}' appears twice. Keep one.")
+                seen.add(key.value)
+                pending.append((value, depth + 1))
+    raise UsageError(f"{path}: a manifest may expand to at most {MAX_NODES} values.")

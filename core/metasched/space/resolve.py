@@ -1,0 +1,99 @@
+"""From a manifest, and those that it extends, to a space of configured rules."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import pydantic
+
+from metasched.errors import UsageError, unknown
+from metasched.language.rule import Rule
+from metasched.plugins.registry import Registry
+from metasched.space.manifest import Entry, Location, ManifestFile
+from metasched.space.space import Space
+
+
+def load_space(name_or_file: str | Path, registry: Registry) -> Space:
+    """The space with this name, or the one in this file."""
+    return _resolve(_locate(name_or_file, Path(), registry), registry, ())
+
+
+def _locate(name_or_file: str | Path, folder: Path, registry: Registry) -> Path:
+    path = Path(name_or_file)
+    if isinstance(name_or_file, str) and name_or_file in registry.all("space"):
+        return Path(registry.get("space", name_or_file))
+    if path.suffix in (".yaml", ".yml") or len(path.parts) > 1 or (folder / path).is_file():
+        return folder / path
+    return Path(registry.get("space", str(name_or_file)))
+
+
+def _resolve(path: Path, registry: Registry, children: tuple[Path, ...]) -> Space:
+    file = ManifestFile.read(path)
+    manifest = file.parse()
+    parent = Space(path.stem, manifest.target or "cpu", ())
+    if manifest.extends:
+        with _blame(file, ("extends",)):
+            parent_path = _locate(manifest.extends, path.parent, registry)
+            if not parent_path.is_file():
+                raise UsageError(f"there is no file {parent_path} to extend.")
+            chain = (*children, path)
+            if any(parent_path.samefile(link) for link in chain):
+                cycle = " -> ".join(link.name for link in (*chain, parent_path))
+                raise UsageError(f"'extends' goes in a circle: {cycle}. Break it.")
+        parent = _resolve(parent_path, registry, chain)
+    for position, plugin in enumerate(manifest.requires):
+        with _blame(file, ("requires", position)):
+            registry.require(plugin)
+
+    rules = list(parent.rules)
+    used: set[str] = set()
+    for position, entry in enumerate(manifest.rules):
+        if entry.use in used:
+            raise file.error(("rules", position), f"rule '{entry.use}' is used twice. Keep one.")
+        used.add(entry.use or "")
+        _apply(entry, rules, registry, file, ("rules", position))
+    return Space(
+        name=manifest.name or path.stem,
+        target=manifest.target or parent.target,
+        rules=tuple(rules),
+        description=manifest.description,
+        library=registry.all("rule"),
+        intrinsics=registry.all("intrinsic"),
+    )
+
+
+def _apply(
+    entry: Entry, rules: list[Rule], registry: Registry, file: ManifestFile, location: Location
+) -> None:
+    def position_of(key: str) -> int:
+        names = [rule.name for rule in rules]
+        if getattr(entry, key) not in names:
+            problem = unknown("rule in this space", getattr(entry, key), names)
+            raise file.error((*location, key), problem)
+        return names.index(getattr(entry, key))
+
+    if entry.use is None:
+        del rules[position_of("remove")]
+        return
+    with _blame(file, (*location, "use")):
+        rule_class = registry.get("rule", entry.use)
+    position, options = len(rules), entry.options
+    if any(rule.name == entry.use for rule in rules):
+        position = position_of("use")
+        options = rules.pop(position).options() | options
+    if entry.before or entry.after:
+        position = position_of("before") if entry.before else position_of("after") + 1
+    try:
+        rules.insert(position, rule_class.configure(options))
+    except pydantic.ValidationError as error:
+        known = [field.name for field in dataclasses.fields(rule_class)]
+        raise file.invalid((*location, "with"), error, f"{entry.use} option", known) from None
+
+
+@contextlib.contextmanager
+def _blame(file: ManifestFile, location: Location) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise file.error(location, str(error)) from None

@@ -1,0 +1,1 @@
+"""Tuning records in SQLite."""

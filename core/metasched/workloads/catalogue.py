@@ -1,0 +1,118 @@
+"""Workloads by name, such as `matmul:m=64,n=64,k=64` and `paper:C2D`."""
+
+import inspect
+import re
+from collections.abc import Callable
+
+import pydantic
+
+from metasched.errors import UsageError, unknown
+from metasched.ir.program import Program
+from metasched.ir.workload import Workload
+from metasched.plugins.reader import Reader
+from metasched.workloads import operators
+
+OPERATORS: dict[str, Callable[..., operators.Tensors]] = {
+    operator.__name__: operator
+    for operator in (
+        operators.matmul,
+        operators.batch_matmul,
+        operators.dense,
+        operators.conv1d,
+        operators.conv2d,
+        operators.conv3d,
+        operators.conv2d_bn_relu,
+        operators.depthwise_conv2d,
+        operators.conv2d_transpose,
+        operators.attention_scores,
+        operators.attention,
+        operators.softmax,
+        operators.layer_norm,
+        operators.norm,
+    )
+}
+
+PAPER = {
+    "C1D": "conv1d:l=256,ci=64,co=128,k=3,stride=2,pad=1",
+    "C2D": "conv2d:h=224,w=224,ci=3,co=64,k=7,stride=2,pad=3",
+    "C3D": "conv3d:d=16,h=224,w=224,ci=3,co=64,k=7,stride=2,pad=3",
+    "DEP": "depthwise_conv2d:h=112,w=112,c=32,k=3,pad=1",
+    "DIL": "conv2d:h=224,w=224,ci=3,co=64,k=7,stride=2,pad=3,dilation=2",
+    "GMM": "matmul:m=128,n=128,k=128",
+    "GRP": "conv2d:h=56,w=56,ci=64,co=128,k=3,stride=2,pad=1,groups=4",
+    "T2D": "conv2d_transpose:h=4,w=4,ci=512,co=256,k=4,stride=2,pad=1",
+    "CBR": "conv2d_bn_relu:h=224,w=224,ci=3,co=64,k=7,stride=2,pad=3",
+    "TBG": "attention_scores:s=128,h=12,d=64",
+    "NRM": "norm:m=256,n=256",
+    "SFM": "softmax:m=256,n=256",
+}
+"""The twelve operators of the MetaSchedule paper's evaluation."""
+
+
+class CatalogueReader(Reader):
+    name = "catalogue"
+    example = "matmul:m=1024,n=1024,k=1024"
+
+    def accepts(self, spec: str) -> bool:
+        # A near miss is ours too, so that it gets a suggestion.
+        return spec.partition(":")[0] in OPERATORS or bool(
+            re.fullmatch(r"\w+(:\s*\w+\s*=.*)?", spec)
+        )
+
+    def read(self, spec: str, constants: tuple[str, ...]) -> Program:
+        return Program.of(Workload.of(_tensors(spec), name=spec, constants=constants))
+
+
+class PaperReader(Reader):
+    name = "paper"
+    example = "paper:C2D"
+
+    def accepts(self, spec: str) -> bool:
+        return spec.partition(":")[0] == "paper"
+
+    def read(self, spec: str, constants: tuple[str, ...]) -> Program:
+        name = spec.partition(":")[2].upper()
+        if name not in PAPER:
+            raise UsageError(f"{spec}: {unknown('operator', name, PAPER)}")
+        return Program.of(Workload.of(_tensors(PAPER[name]), name=spec, constants=constants))
+
+
+def parse_settings(text: str) -> dict[str, str]:
+    """`m=1,n=2` as a dictionary."""
+    settings: dict[str, str] = {}
+    for item in filter(None, map(str.strip, text.split(","))):
+        key, equals, value = map(str.strip, item.partition("="))
+        if not equals:
+            raise UsageError(f"'{item}' is not of the form NAME=VALUE.")
+        if key in settings:
+            raise UsageError(f"'{key}' is given twice.")
+        settings[key] = value
+    return settings
+
+
+def _tensors(spec: str) -> operators.Tensors:
+    name, _, text = spec.partition(":")
+    if name not in OPERATORS:
+        raise UsageError(unknown("operator", name, OPERATORS))
+    parameters = inspect.signature(OPERATORS[name]).parameters
+    try:
+        settings = parse_settings(text)
+        for key in settings.keys() - parameters.keys():
+            raise UsageError(unknown("parameter", key, parameters))
+        required = [key for key, p in parameters.items() if p.default is p.empty]
+        if missing := [key for key in required if key not in settings]:
+            form = ",".join(f"{key}=N" for key in required)
+            raise UsageError(f"{', '.join(missing)} must be given, as in {name}:{form}")
+        values = {
+            key: parse_value(key, v, parameters[key].annotation) for key, v in settings.items()
+        }
+        return OPERATORS[name](**values)
+    except UsageError as error:
+        raise UsageError(f"{spec}: {error}") from None
+
+
+def parse_value(key: str, text: str, annotation: object) -> object:
+    try:
+        return pydantic.TypeAdapter(annotation).validate_python(text)
+    except pydantic.ValidationError as error:
+        raise UsageError(f"{key}={text}: {error.errors()[0]['msg']}.") from None

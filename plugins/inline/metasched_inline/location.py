@@ -1,0 +1,95 @@
+"""Sampling where a producer is computed."""
+
+import math
+from dataclasses import dataclass
+
+from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedule
+
+_ROOT = -1
+_MAX_REPEATS = 8.0
+_CHEAP_REPEATS = 1.3
+_MIN_WORK = 256
+
+
+@dataclass(frozen=True)
+class _Site:
+    loop: Loop
+    repeats: float
+    """How many times each element would be computed."""
+    work: float
+    """The producer's iterations for each of the loop's."""
+
+
+class ComputeLocation(Rule):
+    """Compute a producer piece by piece under a loop of its consumers, where it stays in cache."""
+
+    name = "compute-location"
+
+    def place(self, sch: Schedule, block: Block) -> None:
+        info = sch.info(block)
+        if not info or sch.plan_of(block) or sch.is_output(block) or not sch.axis_loops(block):
+            return
+        consumers = sch.consumers(block)
+        if not consumers or sch.is_constant(info.write.buffer):
+            return
+        sites = _sites(sch, info, consumers)
+        if not sites:
+            return
+        weights = {depth: site.repeats**-2 for depth, site in enumerate(sites)} | {_ROOT: 0.5}
+        is_tiled = any(map(sch.plan_of, consumers))
+        default = _default(sites, info, is_tiled=is_tiled)
+        weights[default] *= 4
+        depth = sch.sample("depth", Choice(weights, weights.values(), default=default))
+        if depth != _ROOT:
+            try:
+                sch.compute_at(block, sites[depth].loop)
+            except Reject:  # TVM refuses some shapes of dataflow. The root is always right.
+                return
+
+
+def _default(sites: list[_Site], info: BlockInfo, *, is_tiled: bool) -> int:
+    """The deepest site that wastes little, and leaves the producer loops worth entering."""
+    allowed = 1.0 if info.is_reduction or info.calls_library else _CHEAP_REPEATS
+    good = [
+        depth
+        for depth, site in enumerate(sites)
+        if site.repeats <= allowed and (depth == 0 or not is_tiled or site.work >= _MIN_WORK)
+    ]
+    return max(good, default=_ROOT)
+
+
+def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_Site]:
+    infos = [sch.info(consumer) for consumer in consumers]
+    nests = [sch.loops(consumer) for consumer in consumers]
+    size = math.prod(producer.write.shape) * producer.write.itemsize
+    sites = []
+    for depth, loop in enumerate(nests[0]):
+        if not all(infos) or not all(loop in nest[:-1] for nest in nests):
+            break
+        if not _is_open(sch, loop) or (loop.extent == 1 and depth > 0 and sites):
+            continue
+        touched = max(
+            read.footprint(sch.tile_under(consumer, loop))
+            for consumer, info in zip(consumers, infos, strict=True)
+            if info
+            for read in info.reads_of(producer.write.buffer)
+        )
+        visits = math.prod(outer.extent or 1 for outer in nests[0][: depth + 1])
+        repeats = max(1.0, visits * touched / size)
+        if repeats <= _MAX_REPEATS and visits > 1:
+            sites.append(_Site(loop, repeats, producer.iterations * touched / size))
+    return sites
+
+
+def _is_open(sch: Schedule, loop: Loop) -> bool:
+    """Whether a block can go under `loop` without breaking up threads or a register tile."""
+    for block in sch.children(loop):
+        plan, info = sch.plan_of(block), sch.info(block)
+        if plan:
+            loops = sch.loops(block)
+            first, last = plan.innermost(Role.PARALLEL), plan.innermost(Role.OUTPUT)
+            between = loops[loops.index(first) : loops.index(last) + 1] if first and last else []
+            return loop in between or loop in plan.roles[Role.PANEL]
+        if info is None or sch.loop_axes(block)[loop].intersection(info.reduction_axes):
+            return False
+    return True

@@ -1,0 +1,13 @@
+"""Padding to the tile, and packing of operands."""
+
+from metasched import Rule, hookimpl
+
+from .pad import PadToTile
+from .pack import PackOperands
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [PadToTile, PackOperands]

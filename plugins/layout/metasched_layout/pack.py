@@ -1,0 +1,87 @@
+"""Packing operands into the order in which the register tiles read them."""
+
+import contextlib
+import math
+from typing import Any
+
+from metasched import Access, Block, BlockInfo, Choice, Loop, Plan, Reject, Role, Rule, Schedule
+
+_WORTH_A_COPY = 48  # Uses of each element, from which a copy at run time should pay.
+
+
+class PackOperands(Rule):
+    """Copy an operand into panels as wide as the register tile, each contiguous.
+
+        b[k, j]    ->    packed[j // 64, k, j % 64]
+
+    A constant is packed ahead of time. Anything else is packed whole, panel by panel, or not at all.
+    """
+
+    name = "pack-operands"
+
+    def place(self, sch: Schedule, block: Block) -> None:
+        plan, original = sch.plan_of(block), sch.info(block)
+        if not plan or not original or plan.vector_axis is None or not plan.roles[Role.LANE]:
+            return
+        for position in range(len(original.reads)):
+            info = sch.info(block)
+            assert info is not None
+            read = info.reads[position]
+            dim = read.dim_of(plan.vector_axis)
+            width = plan.tiles[plan.vector_axis][-1]
+            if dim is None or read.shape[dim] % width or len(info.reads_of(read.buffer)) > 1:
+                continue
+            where = sch.sample(
+                f"operand{position}", _places(sch, info, read, plan.vector_axis, width)
+            )
+            if where == "in place":
+                continue
+            copy = _pack(sch, block, info, read, dim, width)
+            if where == "panel":
+                sch.compute_at(copy, _panel_loop(sch, block, plan, read))
+
+
+def _places(sch: Schedule, info: BlockInfo, read: Access, axis: int, width: int) -> Choice[str]:
+    is_strided = read.stride(axis) != 1
+    is_packed = not is_strided and info.axes[axis].extent == width
+    if sch.is_constant(read.buffer):
+        return Choice(["in place"] if is_packed else ["whole"])
+    slides = any(len(axes) > 1 for axes in read.dim_axes)  # A window: neighbours share its lines.
+    if (info.reuse(read) < 2 or slides) and not is_strided:
+        return Choice(["in place"])
+    pays = is_strided or (not is_packed and info.reuse(read) >= _WORTH_A_COPY)
+    return Choice(["panel", "whole", "in place"], [6, 2, 1] if pays else [2, 1, 6])
+
+
+def _pack(
+    sch: Schedule, block: Block, info: BlockInfo, read: Access, dim: int, width: int
+) -> Block:
+    copy = sch.cache_read(block, info.read_index(read.buffer), "global")
+    for producer in sch.producers(copy):  # Padding or casting on the way saves a second pass.
+        produced = sch.info(producer)
+        is_private = sch.consumers(producer) == [copy] and not sch.is_output(producer)
+        if produced and not produced.is_reduction and is_private and sch.axis_loops(producer):
+            with contextlib.suppress(Reject):
+                sch.compute_inline(producer)
+
+    others = [d for d in range(len(read.shape)) if d != dim]
+    summed = [d for d in others if read.dim_axes[d].intersection(info.reduction_axes)]
+    outer = [d for d in others if d not in summed]
+
+    def in_panels(*i: Any) -> list[Any]:
+        return [*(i[d] for d in outer), i[dim] // width, *(i[d] for d in summed), i[dim] % width]
+
+    def along_source(*i: Any) -> list[Any]:
+        return [*(i[d] for d in others), i[dim] // width, i[dim] % width]
+
+    sch.transform_layout(copy, ("write", 0), in_panels)
+    is_contiguous = math.prod(read.shape[dim + 1 :]) == 1
+    sch.transform_block_layout(copy, along_source if is_contiguous else in_panels)
+    return copy
+
+
+def _panel_loop(sch: Schedule, block: Block, plan: Plan, read: Access) -> Loop:
+    """The innermost of the panel loops that moves the operand."""
+    axes = sch.loop_axes(block)
+    panel_loops = plan.roles[Role.PANEL]
+    return next((loop for loop in reversed(panel_loops) if axes[loop] & read.axes), panel_loops[0])

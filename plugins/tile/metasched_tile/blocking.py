@@ -1,0 +1,95 @@
+"""Default cache blocks: how many register tiles go inside a thread's innermost block."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from metasched import Access, BlockInfo, CpuTarget, divisors
+
+Sharing = Literal["columns", "rows"]
+"""Which the threads divide among themselves first."""
+
+_PANEL_SHARE = 0.45  # Of the L2 cache, for the operand that runs along the vectors.
+_STRIP_SHARE = 0.25  # For the others.
+_BALANCED = 0.95
+
+
+@dataclass(frozen=True)
+class Blocking:
+    info: BlockInfo
+    target: CpuTarget
+    vector_axis: int
+    register_tile: tuple[int, ...]
+
+    @property
+    def counts(self) -> list[int]:
+        """The number of register tiles along each axis."""
+        pairs = zip(self.info.axes, self.register_tile, strict=True)
+        return [math.ceil(axis.extent / size) for axis, size in pairs]
+
+    def preferred_sharing(self) -> Sharing:
+        """Divide the larger operand, since each thread reads the whole of the other."""
+        counts = self.counts
+        is_wide = self._bytes(self._panels, counts) * 1.5 > self._bytes(self._strips, counts)
+        return "columns" if is_wide and counts[self.vector_axis] > 1 else "rows"
+
+    def inner_counts(self, sharing: Sharing) -> list[int]:
+        """For each axis, the share of `counts` that stays inside. The rest goes outermost."""
+        info, counts, columns = self.info, self.counts, self.vector_axis
+        others = [axis for axis in info.spatial_axes if axis != columns]
+        rows = [axis for axis in others if any(axis not in read.axes for read in info.reads)]
+        inner = [1 if axis in others and axis not in rows else n for axis, n in enumerate(counts)]
+
+        if math.prod(counts[axis] for axis in rows) > 1:  # Else nothing is used twice.
+            one_row = dict.fromkeys(rows, 1)
+            self._shrink(
+                inner, [columns, *info.reduction_axes], self._panels, one_row, _PANEL_SHARE
+            )
+        if sharing == "rows":
+            self._shrink(inner, rows, self._strips or self._panels, {}, _STRIP_SHARE)
+        self._feed_threads(inner, [columns, *rows] if sharing == "columns" else [*rows, columns])
+        return inner
+
+    @property
+    def _panels(self) -> list[Access]:
+        return [read for read in self.info.reads if read.stride(self.vector_axis)]
+
+    @property
+    def _strips(self) -> list[Access]:
+        return [read for read in self.info.reads if not read.stride(self.vector_axis)]
+
+    def _bytes(self, reads: list[Access], counts: list[int]) -> int:
+        tile = {axis: n * self.register_tile[axis] for axis, n in enumerate(counts)}
+        return sum(read.footprint(tile) for read in reads)
+
+    def _shrink(
+        self,
+        inner: list[int],
+        axes: list[int],
+        reads: list[Access],
+        fixed: dict[int, int],
+        share: float,
+    ) -> None:
+        """Cut `axes` down, each in turn, until `reads` fit their share of the L2 cache."""
+        for axis in axes:
+            for size in reversed(divisors(inner[axis])):
+                inner[axis] = size
+                counts = [fixed.get(other, n) for other, n in enumerate(inner)]
+                if self._bytes(reads, counts) <= share * self.target.l2_bytes:
+                    return
+
+    def _feed_threads(self, inner: list[int], axes: list[int]) -> None:
+        """Move tiles outwards until they divide evenly among the threads, or as evenly as can be."""
+        counts, threads = self.counts, self.target.threads
+
+        def balance(sizes: list[int]) -> float:
+            tasks = math.prod(counts[axis] // sizes[axis] for axis in self.info.spatial_axes)
+            return min(_BALANCED, tasks / (math.ceil(tasks / threads) * threads))
+
+        options = [list(inner)]
+        for axis in axes:  # First each axis alone, then on top of those before it.
+            options += [[*inner[:axis], n, *inner[axis + 1 :]] for n in divisors(inner[axis])[::-1]]
+        for axis in axes:
+            base = options[-1] if axis != axes[0] else inner
+            options += [[*base[:axis], n, *base[axis + 1 :]] for n in divisors(base[axis])[::-1]]
+        inner[:] = max(options, key=balance)

@@ -1,0 +1,85 @@
+"""Multi-level tiling for processors."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from metasched import Block, BlockInfo, Choice, CpuTarget, Role, Rule, Schedule, Tiling
+
+from .blocking import Blocking, Sharing
+from .levels import split_into_levels
+from .registers import Geometry, register_tiles
+
+_WORTH_PACKING = 4
+
+
+class MultiLevelTiling(Rule):
+    """Tile a reduction for threads, caches and registers."""
+
+    name = "multi-level-tiling"
+
+    structure: Annotated[str, Field(pattern=r"^S[SR]{0,6}RS$")] = "SSRSRS"
+    """Spatial and reduction levels, outermost first: from the threads' to the register tile."""
+    ragged: bool = False
+    """Also draw register tiles that do not divide the extent. They need `pad-to-tile`."""
+    max_accumulators: Annotated[int, Field(ge=1, le=128)] | None = None
+    """The most vectors in a register tile. By default, the number of vector registers."""
+    spread: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    """Above 1 the priors flatten, and tiles that fit the hardware less well are drawn more."""
+
+    def plan(self, sch: Schedule, block: Block) -> None:
+        info, target = sch.info(block), sch.target
+        if not isinstance(target, CpuTarget) or not info or not info.is_reduction:
+            return
+        vector_axis = _vector_axis(sch, info)
+        if vector_axis is None or sch.axis_loops(block) is None:
+            return
+
+        geometry = Geometry.of(info, vector_axis, target, ragged=self.ragged)
+        limit = self.max_accumulators or target.vector_registers
+        register_tile = sch.sample("registers", register_tiles(geometry, limit, self.spread))
+        blocking = Blocking(info, target, vector_axis, register_tile)
+        sharings: list[Sharing] = ["columns", "rows"]
+        sharing = sch.sample("sharing", Choice(sharings, default=blocking.preferred_sharing()))
+
+        tiles = []
+        inner_counts = blocking.inner_counts(sharing)
+        for axis, (count, inner) in enumerate(zip(blocking.counts, inner_counts, strict=True)):
+            is_reduction = info.axes[axis].is_reduction
+            parts = self.structure.count("R") if is_reduction else self.structure.count("S") - 1
+            default = (count // inner, *[1] * (parts - 2), inner) if parts > 1 else (count,)
+            factors = sch.sample(f"axis{axis}", Tiling(count, default, spread=self.spread))
+            tiles.append(factors if is_reduction else (*factors, register_tile[axis]))
+        order = sorted(range(len(tiles)), key=lambda axis: axis == vector_axis)
+        sch.claim(block, tiles, order=order, vector_axis=vector_axis)
+
+    def tile(self, sch: Schedule, block: Block) -> None:
+        plan = sch.own_plan(block)
+        if plan is None:
+            return
+        levels = split_into_levels(sch, block, plan, self.structure)
+        loops = [loop for level in levels for loop in level]
+        pairs = zip(self.structure, levels, strict=True)
+        reducing = [loop for kind, level in pairs if kind == "R" for loop in level]
+        has_lanes = plan.vector_axis is not None and plan.tiles[plan.vector_axis][-1] > 1
+        rows = len(levels[-1]) - has_lanes
+
+        plan.roles[Role.PARALLEL] = levels[0]
+        plan.roles[Role.PANEL] = [levels[0][-1], *(x for level in levels[1:-3] for x in level)]
+        plan.roles[Role.OUTPUT] = [loops[loops.index(reducing[0]) - 1]]
+        plan.roles[Role.REDUCTION] = reducing
+        plan.roles[Role.ROW] = levels[-1][:rows]
+        plan.roles[Role.LANE] = levels[-1][rows:]
+
+
+def _vector_axis(sch: Schedule, info: BlockInfo) -> int | None:
+    """The axis that is contiguous in the result, if the operands can be read along it too."""
+    axis = next((a for a in info.spatial_axes if info.write.stride(a) == 1), None)
+    if axis is None or math.prod(info.axes[a].extent for a in info.reduction_axes) == 1:
+        return None
+    for read in info.reads:
+        is_strided = read.stride(axis) not in (0, 1)
+        if is_strided and info.reuse(read) < _WORTH_PACKING and not sch.is_constant(read.buffer):
+            return None
+    return axis

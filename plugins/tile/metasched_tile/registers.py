@@ -1,0 +1,119 @@
+"""Register tiles: which there are, and how near the processor's peak each should come."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from metasched import BlockInfo, Choice, CpuTarget, divisors
+
+Tile = tuple[int, ...]
+"""An extent for each axis of the block: 1 on the reduction axes."""
+
+_PORTS = 2  # Multiply-adds, and loads, that start in one cycle.
+_LATENCY = 4
+_LOAD_COST = 0.12  # Even where the ports keep up, every load is a chance to wait for a cache.
+_MAX_VECTORS = 8
+_SHARPNESS = 24
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """All that the choice of a register tile depends on."""
+
+    extents: tuple[int, ...]
+    row_axes: tuple[int, ...]
+    vector_axis: int
+    operands: tuple[frozenset[int], ...]
+    """The axes that move each operand within a tile."""
+    period: int | None
+    """A tile's width must divide this, so that no vector straddles two groups."""
+    ragged_axes: frozenset[int]
+    """Those whose tiles need not divide the extent."""
+    lanes: int
+    registers: int
+
+    @classmethod
+    def of(
+        cls, info: BlockInfo, vector_axis: int, target: CpuTarget, *, ragged: bool
+    ) -> "Geometry":
+        extents = tuple(axis.extent for axis in info.axes)
+        periods = [p for read in info.reads if (p := read.period(vector_axis))]
+        paddable = {axis for axis in info.spatial_axes if info.write.dim_of(axis) is not None}
+        if periods or any(read.stride(vector_axis) < 0 or read.is_gather for read in info.reads):
+            paddable.discard(vector_axis)
+        return cls(
+            extents=extents,
+            row_axes=tuple(a for a in info.spatial_axes if a != vector_axis and extents[a] > 1),
+            vector_axis=vector_axis,
+            operands=tuple(frozenset(a for a in r.axes if r.stride(a)) for r in info.reads),
+            period=math.gcd(*periods) if periods else None,
+            ragged_axes=frozenset(paddable if ragged else ()),
+            lanes=target.lanes(info.write.dtype),
+            registers=target.vector_registers,
+        )
+
+
+@functools.lru_cache(maxsize=128)
+def register_tiles(geometry: Geometry, max_accumulators: int, spread: float) -> Choice[Tile]:
+    """Every tile of up to `max_accumulators` vectors, weighted by its estimated speed."""
+    tiles = list(_tiles(geometry, max_accumulators))
+    speeds = [_speed(geometry, tile) for tile in tiles]
+    fastest = max(speeds)
+    return Choice(tiles, [(speed / fastest) ** (_SHARPNESS / spread) for speed in speeds])
+
+
+def _tiles(geometry: Geometry, max_accumulators: int) -> Iterator[Tile]:
+    for width in _widths(geometry):
+        vectors = math.ceil(width / geometry.lanes)
+        if vectors > max_accumulators:
+            continue
+        for rows in _rows(geometry, max_accumulators // vectors):
+            sizes = rows | {geometry.vector_axis: width}
+            yield tuple(sizes.get(axis, 1) for axis in range(len(geometry.extents)))
+
+
+def _widths(geometry: Geometry) -> list[int]:
+    extent, lanes = geometry.extents[geometry.vector_axis], geometry.lanes
+    even = divisors(math.gcd(extent, geometry.period or extent))
+    widths = {w for w in even if w <= _MAX_VECTORS * lanes and (w % lanes == 0 or w <= 2 * lanes)}
+    if geometry.vector_axis in geometry.ragged_axes:
+        widths.update(range(lanes, min(_MAX_VECTORS * lanes, extent + lanes - 1) + 1, lanes))
+    return sorted(widths)
+
+
+def _rows(geometry: Geometry, limit: int) -> Iterator[dict[int, int]]:
+    """Rows along one axis, or along two that they divide."""
+    yield {}
+    even = {axis: divisors(geometry.extents[axis])[1:] for axis in geometry.row_axes}
+    for axis in reversed(geometry.row_axes):
+        uneven = range(2, min(limit, geometry.extents[axis]) + 1)
+        sizes = uneven if axis in geometry.ragged_axes else even[axis]
+        yield from ({axis: size} for size in sizes if size <= limit)
+    for outer, inner in itertools.combinations(geometry.row_axes, 2):
+        pairs = itertools.product(even[outer], even[inner])
+        yield from ({outer: a, inner: b} for a, b in pairs if a * b <= limit)
+
+
+def _speed(geometry: Geometry, tile: Tile) -> float:
+    """Useful multiply-adds a cycle, by a rough model of one step of the reduction."""
+    width = tile[geometry.vector_axis]
+    counts = dict(enumerate(tile)) | {geometry.vector_axis: math.ceil(width / geometry.lanes)}
+    accumulators = math.prod(counts.values())
+    loads = [math.prod(counts[axis] for axis in operand) for operand in geometry.operands]
+    # The smaller operand stays in registers while the other streams past.
+    held = min(loads) if len(loads) > 1 else 0
+    spilled = max(0, accumulators + held + 1 - geometry.registers)
+    cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY)
+    cycles += 0.3 + _LOAD_COST * sum(loads) + spilled
+
+    useful = float(math.prod(tile))
+    for axis, (extent, size) in enumerate(zip(geometry.extents, tile, strict=True)):
+        if extent % size:
+            overhead = 0.95 if axis == geometry.vector_axis else 0.99
+            useful *= overhead * extent / (math.ceil(extent / size) * size)
+    if width % geometry.lanes and width & (width - 1):
+        useful *= 0.6  # An odd vector is moved in pieces.
+    # Rows that lie next to each other share cache lines and pages.
+    return useful / cycles * 0.98 ** sum(tile[axis] > 1 for axis in geometry.row_axes[:-1])

@@ -1,0 +1,53 @@
+"""Vectorising innermost loops."""
+
+import contextlib
+
+from metasched import Block, BlockInfo, CpuTarget, Loop, Reject, Role, Rule, Schedule
+
+
+class Vectorize(Rule):
+    """Vectorise a register tile's lanes, and the innermost spatial loop of any other block."""
+
+    name = "vectorize"
+
+    def finish(self, sch: Schedule, block: Block) -> None:
+        info, target = sch.info(block), sch.target
+        if not info or not isinstance(target, CpuTarget):
+            return
+        lanes = target.lanes(info.write.dtype)
+        if plan := sch.plan_of(block):
+            if loop := plan.innermost(Role.LANE):
+                vectors, plan.roles[Role.LANE][-1] = _vectorize(sch, loop, lanes)
+                plan.roles[Role.ROW] += vectors
+        elif loop := _innermost(sch, block, info, lanes):
+            with contextlib.suppress(Reject):
+                _vectorize(sch, loop, lanes)
+
+
+def _vectorize(sch: Schedule, loop: Loop, lanes: int) -> tuple[list[Loop], Loop]:
+    """Returns the loop over whole vectors, if there is one, and the vectorised loop."""
+    outer = []
+    if (loop.extent or 0) > lanes:
+        *outer, loop = sch.split(loop, [None, lanes])
+    sch.vectorize(loop)
+    return outer, loop
+
+
+def _innermost(sch: Schedule, block: Block, info: BlockInfo, lanes: int) -> Loop | None:
+    """The block's innermost loop, fused with those outside it where they carry straight on."""
+    moves = sch.loop_axes(block)
+    chain: list[Loop] = []
+    extent, steps = 1, None
+    for loop in reversed(sch.own_loops(block)):
+        axes = moves[loop]
+        if not loop.is_serial or loop.extent is None or axes.intersection(info.reduction_axes):
+            break
+        if loop.extent > 1:
+            strides = [a.stride(min(axes)) for a in (info.write, *info.reads)] if axes else []
+            if steps and (len(axes) != 1 or strides != [step * extent for step in steps]):
+                break
+            steps, extent = steps or strides, extent * loop.extent
+        chain.insert(0, loop)
+        if extent % lanes == 0 or extent > 8 * lanes:
+            break
+    return sch.fuse(*chain) if extent > 1 else None
