@@ -20,6 +20,7 @@ from .ir.arrays import empty as empty
 from .ir.blocks import Access as Access
 from .ir.blocks import Axis as Axis
 from .ir.blocks import BlockInfo as BlockInfo
+from .ir.building import Rewriter as Rewriter
 from .ir.exprs import constant as constant
 from .ir.exprs import evaluate as evaluate
 from .ir.exprs import find as find
@@ -63,4 +64,3 @@ from .plugins.reader import Reader as Reader
 from .search.strategy import SearchState as SearchState
 from .search.strategy import Strategy as Strategy
 from .space.space import Space as Space
-from .ir.building import Rewriter as Rewriter

@@ -150,8 +150,8 @@ _REMOVED = _Removed()
 
 
 def _schedule(func: Any) -> s_tir.Schedule:
-    # TVM's own trace would be a second copy of ours, and its detailed errors cost a millisecond.
-    return s_tir.Schedule._create_non_traced(func, error_render_level="fast")
+    # A detailed error costs a millisecond, and the search provokes many.
+    return s_tir.Schedule(func, error_render_level="fast")
 
 
 def _named(value: Any) -> Any:

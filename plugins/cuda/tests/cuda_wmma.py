@@ -4,9 +4,10 @@ import math
 from functools import cache
 
 import tvm
-from cuda_schedules import fetch_together, matmul, schedule_of
 from tvm.s_tir import TensorIntrin
 from tvm.script import tirx as T
+
+from cuda_schedules import fetch_together, matmul, schedule_of
 
 TILE = 16
 ACCUMULATOR = "wmma.accumulator"

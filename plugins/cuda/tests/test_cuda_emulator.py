@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from tvm import tirx
+
 from cuda_harness import emulate, emulate_schedule, kernel, random_integers
 from cuda_schedules import elementwise, many_functions, row_sum, simt_matmul, two_kernels
 from cuda_wmma import wmma_matmul
-from numpy.testing import assert_allclose, assert_array_equal
-from tvm import tirx
 
 
 def assert_multiplies(mod, dtype, *, transposed=False):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+
 from cuda_harness import ARCH, emulate, kernel, random_integers
 from cuda_schedules import elementwise, row_sum, simt_matmul
 from cuda_wmma import wmma_matmul
-
 from metasched_cuda.library import DeviceFault
 from metasched_cuda.lowering import lower
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 import pytest
+
 from cuda_harness import emulate, kernel
 from cuda_schedules import prepare_and_run
-
 from metasched_cuda import emulator
 from metasched_cuda import library as library_module
 from metasched_cuda.host import render

@@ -2,9 +2,9 @@
 
 import pytest
 import tvm
-from cuda_schedules import matmul, prepare_and_run, schedule_of, simt_matmul, spread, two_kernels
 from tvm import te
 
+from cuda_schedules import matmul, prepare_and_run, schedule_of, simt_matmul, spread, two_kernels
 from metasched_cuda.lowering import LoweringError, UnboundLoopError, lower
 from metasched_cuda.program import Launch, Parameter, Workspace
 

@@ -1,10 +1,10 @@
 """nvcc accepts the generated file as it is. Nothing here runs a kernel."""
 
 import pytest
+
 from cuda_harness import kernel
 from cuda_schedules import elementwise, many_functions, simt_matmul, two_kernels
 from cuda_wmma import wmma_matmul
-
 from metasched_cuda import nvcc
 from metasched_cuda.host import render
 from metasched_cuda.library import CudaError, Library

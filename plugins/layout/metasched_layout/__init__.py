@@ -2,8 +2,8 @@
 
 from metasched import Rule, hookimpl
 
-from .pad import PadToTile
 from .pack import PackOperands
+from .pad import PadToTile
 
 METASCHED_API = 1
 

@@ -2,8 +2,8 @@
 
 from metasched import Rule, hookimpl
 
-from .multi_level import MultiLevelTiling
 from .cache_write import CacheWrite
+from .multi_level import MultiLevelTiling
 
 METASCHED_API = 1
 

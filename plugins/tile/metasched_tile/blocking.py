@@ -86,10 +86,13 @@ class Blocking:
             tasks = math.prod(counts[axis] // sizes[axis] for axis in self.info.spatial_axes)
             return min(_BALANCED, tasks / (math.ceil(tasks / threads) * threads))
 
-        options = [list(inner)]
-        for axis in axes:  # First each axis alone, then on top of those before it.
-            options += [[*inner[:axis], n, *inner[axis + 1 :]] for n in divisors(inner[axis])[::-1]]
+        def cuts(sizes: list[int], axis: int) -> list[list[int]]:
+            return [[*sizes[:axis], n, *sizes[axis + 1 :]] for n in divisors(sizes[axis])[::-1]]
+
+        # Of equals the first is taken: one axis alone, or else each on top of those before it.
+        options = [cut for axis in axes for cut in cuts(inner, axis)]
+        stacked = inner
         for axis in axes:
-            base = options[-1] if axis != axes[0] else inner
-            options += [[*base[:axis], n, *base[axis + 1 :]] for n in divisors(base[axis])[::-1]]
+            options += cuts(stacked, axis)
+            stacked = options[-1]
         inner[:] = max(options, key=balance)

@@ -13,7 +13,8 @@ Tile = tuple[int, ...]
 
 _PORTS = 2  # Multiply-adds, and loads, that start in one cycle.
 _LATENCY = 4
-_LOAD_COST = 0.12  # Even where the ports keep up, every load is a chance to wait for a cache.
+# Even where the ports keep up, each scalar or vector load is a chance to wait for a cache.
+_LOAD_COSTS = (0.11, 0.17)
 _MAX_VECTORS = 8
 _SHARPNESS = 24
 
@@ -102,11 +103,12 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     counts = dict(enumerate(tile)) | {geometry.vector_axis: math.ceil(width / geometry.lanes)}
     accumulators = math.prod(counts.values())
     loads = [math.prod(counts[axis] for axis in operand) for operand in geometry.operands]
-    # The smaller operand stays in registers while the other streams past.
-    held = min(loads) if len(loads) > 1 else 0
+    is_vector = [geometry.vector_axis in operand for operand in geometry.operands]
+    # Vectors that every row needs stay in registers while the rows' own values stream past.
+    held = sum(n for n, wide in zip(loads, is_vector, strict=True) if wide and n < accumulators)
     spilled = max(0, accumulators + held + 1 - geometry.registers)
-    cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY)
-    cycles += 0.3 + _LOAD_COST * sum(loads) + spilled
+    waiting = sum(n * _LOAD_COSTS[wide] for n, wide in zip(loads, is_vector, strict=True))
+    cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY) + 0.3 + waiting + spilled
 
     useful = float(math.prod(tile))
     for axis, (extent, size) in enumerate(zip(geometry.extents, tile, strict=True)):

@@ -2,10 +2,10 @@
 
 from metasched import Rule, hookimpl
 
-from .parallelize import Parallelize
-from .vectorize import Vectorize
-from .unroll import Unroll
 from .hoist_init import HoistInit
+from .parallelize import Parallelize
+from .unroll import Unroll
+from .vectorize import Vectorize
 
 METASCHED_API = 1
 

@@ -29,13 +29,19 @@ class Parallelize(Rule):
         if math.prod(loop.extent or 1 for loop in outer) == 1:
             return
         work = _work(sch, members, target) / _LAUNCH_WORK
-        if work < 0.25 or (work < 16 and not sch.sample("use", Choice([True, False], [work, 1]))):
+        if work < 0.25 or (work < 16 and not _is_parallel(sch, block, work)):
             return
         with contextlib.suppress(Reject):  # Iterations that depend on each other stay in order.
             fused = sch.fuse(*outer)
             if outer[-1] is loops[-1] and (fused.extent or 0) > _CHUNK:  # Leave some to vectorise.
                 fused, _ = sch.split(fused, [None, _CHUNK])
             sch.parallel(fused)
+
+
+def _is_parallel(sch: Schedule, block: Block, work: float) -> bool:
+    if sch.is_constant(block.node.writes[0].source):
+        return False  # It runs ahead of time, so there is nothing to search for.
+    return sch.sample("use", Choice([True, False], [work, 1]))
 
 
 def _outer_loops(sch: Schedule, members: list[Block], threads: int) -> list[Loop]:
