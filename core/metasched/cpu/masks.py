@@ -78,7 +78,7 @@ class _Vectorizer:
                 return tirx.BufferLoad(expr.source, [self._ramp(expr)])
             return tirx.op.masked_load(dtype, expr.source, self._ramp(expr), mask)
         if is_call(expr, "if_then_else"):
-            return self._branch(*expr.args, mask, all_off=all_off)
+            return self._branch(expr, mask, all_off=all_off)
         if (
             isinstance(expr, ir.Call)
             and isinstance(expr.op, ir.Op)
@@ -96,9 +96,8 @@ class _Vectorizer:
             return type(expr)(widen(expr.a), widen(expr.b))
         raise _Unsupported
 
-    def _branch(
-        self, condition: Any, then: Any, otherwise: Any, mask: Any, *, all_off: bool
-    ) -> Any:
+    def _branch(self, call: ir.Call, mask: Any, *, all_off: bool) -> Any:
+        condition, then, otherwise = call.args
         if find(condition, ir.TensorLoad) or find(otherwise, ir.TensorLoad):
             raise _Unsupported
         uniform, varying = self._split(condition)

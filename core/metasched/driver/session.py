@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import TypeAlias, TypedDict
 
 import psutil
 from tvm import te, tirx
@@ -23,7 +23,7 @@ from metasched.space.resolve import load_space
 from metasched.space.space import Space
 
 PathLike = str | os.PathLike[str]
-WorkloadLike = str | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
+WorkloadLike: TypeAlias = str | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
 
 _COPIES_IN_A_CHECK = 6
 

@@ -52,7 +52,7 @@ class Rewriter:
         store: tirx.BufferStore,
         init: tirx.BufferStore | None = None,
     ) -> None:
-        """Add a block, in a plain loop for each axis. With the old one's name, it takes its plan."""
+        """Add a block, in a loop for each axis. With the old one's name, it takes its plan."""
         fresh = {axis.var: ir.Var(axis.var.name, axis.var.ty) for axis in axes}
         store, init = substitute(store, fresh), None if init is None else substitute(init, fresh)
         iter_vars = [

@@ -20,7 +20,7 @@ class Program:
 
     tasks: tuple[Task, ...]
     whole: Workload
-    """The same computation in one unscheduled function. The linked program is checked against it."""
+    """The same computation in one unscheduled function, to check the linked program against."""
     link: Callable[[Sequence[Staged]], Staged]
     """Joins the tasks' kernels, given in the tasks' order. It is pickled and run in a worker."""
 

@@ -1,7 +1,8 @@
 """A rule: one independent transformation, which joins one or more phases."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+import functools
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import pydantic
 from typing_extensions import dataclass_transform
@@ -36,7 +37,7 @@ class Rule:
     @classmethod
     def configure(cls, options: dict[str, Any]) -> "Rule":
         """An instance with checked options. Raises pydantic's `ValidationError`."""
-        return pydantic.TypeAdapter(cls).validate_python(options) if options else cls()
+        return _adapter(cast(Any, cls)).validate_python(options)
 
     @classmethod
     def phases(cls) -> list[str]:
@@ -68,3 +69,8 @@ class Rule:
 
     def validate(self, sch: "Schedule") -> None:
         """Raise `Reject` if the finished program should not be built."""
+
+
+@functools.cache
+def _adapter(rule: Any) -> pydantic.TypeAdapter[Rule]:
+    return pydantic.TypeAdapter(rule)

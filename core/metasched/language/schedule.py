@@ -1,7 +1,6 @@
 """The schedule that rules write against: primitives, plus sampling, plans and questions."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -91,7 +90,7 @@ class Schedule(Primitives):
         """Another installed rule. Its methods, called from here, act for the calling rule."""
         if name not in self._library:
             raise UsageError(unknown("rule", name, self._library))
-        return _configured(self._library[name], tuple(options.items()))
+        return self._library[name].configure(options)
 
     def declare_error(self, relative_error: float) -> None:
         """State what a rewrite adds to the error, so that the result check allows for it."""
@@ -177,8 +176,3 @@ class Schedule(Primitives):
             if isinstance(realize, s_tir.SBlockRealize) and realize.block.same_as(node):
                 return realize
         return next(r for r in find(body, s_tir.SBlockRealize) if r.block.same_as(node))
-
-
-@functools.lru_cache(maxsize=256)
-def _configured(rule: type[Rule], options: tuple[tuple[str, Any], ...]) -> Rule:
-    return rule.configure(dict(options))

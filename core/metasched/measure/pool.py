@@ -93,7 +93,7 @@ class Pool:
             worker.connection.send((limits.memory, payload))
         return worker
 
-    def _finish(self, worker: Worker) -> T | Failure:  # type: ignore[type-var]
+    def _finish(self, worker: Worker) -> T | Failure:
         try:
             result: T | Failure = worker.connection.recv()
         except (EOFError, ConnectionError):

@@ -133,6 +133,7 @@ def _value(
     dtype, shape = np.dtype(argument.dtype), argument.shape
     if argument.kind == "output":
         return poisoned(empty(shape, dtype), style.poison)
+    value: Array
     if dtype.kind == "b":
         value = rng.integers(0, 2, shape)
     elif argument.index_limit is not None:

@@ -116,8 +116,8 @@ class Search:
         deadline = self._budget.deadline
         while not deadline.passed:
             wanted = min(self._measurer.capacity - len(self._in_flight), self._room())
-            if wanted > 0 and (search := self._most_promising()):
-                self._submit(search, search.propose(int(wanted)))
+            if wanted > 0 and (chosen := self._most_promising()):
+                self._submit(chosen, chosen.propose(int(wanted)))
             elif not self._in_flight:
                 return
             if self._in_flight:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from typing import Any
 
 import pydantic
 
@@ -111,7 +112,7 @@ def _tensors(spec: str) -> operators.Tensors:
         raise UsageError(f"{spec}: {error}") from None
 
 
-def parse_value(key: str, text: str, annotation: object) -> object:
+def parse_value(key: str, text: str, annotation: Any) -> object:
     try:
         return pydantic.TypeAdapter(annotation).validate_python(text)
     except pydantic.ValidationError as error:

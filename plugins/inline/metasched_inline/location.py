@@ -62,7 +62,7 @@ def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_
     infos = [sch.info(consumer) for consumer in consumers]
     nests = [sch.loops(consumer) for consumer in consumers]
     size = math.prod(producer.write.shape) * producer.write.itemsize
-    sites = []
+    sites: list[_Site] = []
     for depth, loop in enumerate(nests[0]):
         if not all(infos) or not all(loop in nest[:-1] for nest in nests):
             break

@@ -14,7 +14,7 @@ class PackOperands(Rule):
 
         b[k, j]    ->    packed[j // 64, k, j % 64]
 
-    A constant is packed ahead of time. Anything else is packed whole, panel by panel, or not at all.
+    A constant is packed ahead of time. Anything else is packed whole, by panels, or not at all.
     """
 
     name = "pack-operands"

@@ -79,7 +79,7 @@ class Blocking:
                     return
 
     def _feed_threads(self, inner: list[int], axes: list[int]) -> None:
-        """Move tiles outwards until they divide evenly among the threads, or as evenly as can be."""
+        """Move tiles outwards until they divide as evenly as they can among the threads."""
         counts, threads = self.counts, self.target.threads
 
         def balance(sizes: list[int]) -> float:
