@@ -75,8 +75,7 @@ def read_program(workload: WorkloadLike, constants: Iterable[str], registry: Reg
     if isinstance(workload, Workload):
         return Program.of(workload.with_constants(names))
     if not isinstance(workload, str):
-        is_factory = callable(workload) and not isinstance(workload, tirx.PrimFunc)
-        return Program.of(Workload.of(workload() if is_factory else workload, constants=names))
+        return Program.of(Workload.of(workload, constants=names))
     # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
     readers = [r for p in registry.plugins for r in p.provides.get("reader", {}).values()]
     for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):

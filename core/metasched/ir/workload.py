@@ -33,7 +33,7 @@ class Workload:
         name: str = "kernel",
         constants: Iterable[str] = (),
     ) -> "Workload":
-        """From a PrimFunc, or from a list of TE tensors with the inputs first."""
+        """From a PrimFunc, a list of TE tensors with the inputs first, or their maker."""
         func = _normalise(_prim_func(definition, name))
         return cls(name, func, _arguments(func, name)).with_constants(constants)
 
@@ -111,6 +111,8 @@ def unique_name(wanted: str, taken: Iterable[str]) -> str:
 
 
 def _prim_func(definition: Any, name: str) -> tirx.PrimFunc:
+    if callable(definition) and not isinstance(definition, tvm_ffi.Object):
+        definition = definition()
     if isinstance(definition, ir.IRModule) and len(definition.functions) == 1:
         (definition,) = definition.functions.values()
     if isinstance(definition, tirx.PrimFunc):

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from metasched.language.recorder import Loop
+from metasched.language.recorder import Block, Loop
 
 
 class Role(enum.Enum):
@@ -38,6 +38,8 @@ class Plan:
     vector_axis: int | None = None
     has_accumulator: bool = False
     """Whether the block now writes to a private buffer under its OUTPUT loop."""
+    staged: list[Block] = field(default_factory=list)
+    """Copies of operands that a rule has made and placed. Other rules leave them where they are."""
     roles: defaultdict[Role, list[Loop]] = field(default_factory=lambda: defaultdict(list))
     """The loops in each role, outermost first."""
 

@@ -25,7 +25,7 @@ class Primitives:
     @property
     def func(self) -> tirx.PrimFunc:
         """The program as it now stands."""
-        return self._tvm.mod["main"]
+        return self._tvm.func
 
     # Finding blocks and loops
 
@@ -178,15 +178,17 @@ class Primitives:
 
         A block that keeps its name keeps its handle and its plan. Handles on loops lapse.
         """
+        # The trace must hold the very object that TVM gets, or TVM changes it in place.
+        func = func.with_attr("global_symbol", "main")
 
         def action() -> list[Any]:
-            self._recorder.restart(func.with_attr("global_symbol", "main"))
+            self._recorder.restart(func)
             return self._recorder.leaves()
 
         return list(self._recorder.call("rewrite", (func,), action))
 
     @property
-    def _tvm(self) -> s_tir.Schedule:
+    def _tvm(self) -> Any:
         return self._recorder.tvm
 
     def _apply(self, op: str, *args: Any) -> Any:

@@ -38,4 +38,6 @@ def _argument(value: Any, functions: list[str]) -> str:
         script = value.with_attr("global_symbol", name).script()
         functions.append(script[script.index("@T.") :].rstrip())
         return name
+    if isinstance(value, list):
+        return f"[{', '.join(_argument(item, functions) for item in value)}]"
     return f'"{value}"' if isinstance(value, str) and value.isidentifier() else repr(value)

@@ -1,5 +1,7 @@
 """Handles on blocks and loops, and the bookkeeping that turns calls on them into a trace."""
 
+import functools
+import inspect
 import keyword
 import re
 from collections import Counter
@@ -62,13 +64,18 @@ class Recorder:
         """Where that rule is at work, which prefixes the labels of new blocks."""
         self._steps: list[Step] = []
         self._queries: set[int] = set()
+        self._answers: dict[tuple[str, tuple[Any, ...]], Any] = {}
         self._names = {"sch", "T", "schedule"}
         self._labels: Counter[str] = Counter()
         self._handles: dict[Any, Handle] = {}
-        self.tvm = _schedule(func)
+        self.tvm = _TvmSchedule(func)
 
     def call(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
         """Record that `op(*args)` is done by `action`, and return handles for what that gives."""
+        self._answers.clear()
+        return self._record(op, args, action)
+
+    def _record(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
         try:
             outcome = action()
         except RuntimeError as error:  # ScheduleError, or a check that TVM makes further in.
@@ -87,16 +94,17 @@ class Recorder:
 
     def query(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
         """As `call`, for a step that changes nothing. It is kept only if its answer is used."""
-        result = self.call(op, args, action)
-        self._queries.add(len(self._steps) - 1)
-        return result
+        if (op, args) not in self._answers:
+            self._answers[op, args] = self._record(op, args, action)
+            self._queries.add(len(self._steps) - 1)
+        return self._answers[op, args]
 
     def restart(self, func: Any) -> None:
         """Go on with another function. A block's handle passes to the one of the same name."""
         blocks = [h for h in self._handles.values() if isinstance(h, Block) and h.node is not None]
         names = Counter(str(block.node.name_hint) for block in blocks)
         previous = {str(b.node.name_hint): b for b in blocks if names[str(b.node.name_hint)] == 1}
-        self.tvm, self._handles = _schedule(func), {}
+        self.tvm, self._handles = _TvmSchedule(func), {}
         for rv in self.leaves():
             sref = self.tvm.get_sref(rv)
             if block := previous.pop(str(sref.stmt.name_hint), None):
@@ -107,7 +115,7 @@ class Recorder:
 
     def leaves(self) -> list[Any]:
         """TVM's variables for the blocks under the root, in the order in which they run."""
-        root = self.tvm.get_sblock(str(self.tvm.mod["main"].body.block.name_hint))
+        root = self.tvm.get_sblock(str(self.tvm.func.body.block.name_hint))
         return list(self.tvm.get_child_blocks(root))
 
     def steps(self) -> tuple[Step, ...]:
@@ -149,9 +157,21 @@ class _Removed:
 _REMOVED = _Removed()
 
 
-def _schedule(func: Any) -> s_tir.Schedule:
-    # A detailed error costs a millisecond, and the search provokes many.
-    return s_tir.Schedule(func, error_render_level="fast")
+class _TvmSchedule:
+    """TVM's schedule without its checks of argument types, which cost more than most primitives."""
+
+    def __init__(self, func: tirx.PrimFunc) -> None:
+        # A detailed error costs a millisecond, and the search provokes many.
+        self._schedule = s_tir.Schedule(func, error_render_level="fast")
+
+    @property
+    def func(self) -> tirx.PrimFunc:
+        return self._schedule.mod["main"]
+
+    def __getattr__(self, name: str) -> Any:
+        method = functools.partial(inspect.unwrap(getattr(s_tir.Schedule, name)), self._schedule)
+        setattr(self, name, method)
+        return method
 
 
 def _named(value: Any) -> Any:

@@ -12,6 +12,7 @@ from metasched.store.store import Study
 
 FINALISTS = 5
 _CLOSE = 1.15
+_NOISY = 1.2
 _NAIVE_FLOPS = 1e9
 _RUNS_IN_A_TRIAL = 4
 
@@ -35,6 +36,10 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
         raise MetaschedError(f"even the untuned program of {workload.name} failed. {untuned}")
     finalists = [t.candidate for t in entrants if t.candidate and t.latency <= _CLOSE * fastest]
     final = list(map(Trial, finalists, measurer.race(workload, finalists, seconds)))
+    if _NOISY * fastest < min(trial.latency for trial in final) < math.inf:
+        # Something else had the processor. That seldom lasts.
+        again = map(Trial, finalists, measurer.race(workload, finalists, seconds))
+        final = min(final, list(again), key=lambda race: min(trial.latency for trial in race))
     winner = min(final, key=lambda trial: trial.latency)
     if isinstance(winner.outcome, Failure):
         if UNTUNED in finalists:

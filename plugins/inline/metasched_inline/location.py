@@ -30,7 +30,7 @@ class ComputeLocation(Rule):
         if not info or sch.plan_of(block) or sch.is_output(block) or not sch.axis_loops(block):
             return
         consumers = sch.consumers(block)
-        if not consumers or sch.is_constant(info.write.buffer):
+        if not consumers or sch.is_constant(info.write.buffer) or _is_pinned(sch, block, consumers):
             return
         sites = _sites(sch, info, consumers)
         if not sites:
@@ -45,6 +45,10 @@ class ComputeLocation(Rule):
                 sch.compute_at(block, sites[depth].loop)
             except Reject:  # TVM refuses some shapes of dataflow. The root is always right.
                 return
+
+
+def _is_pinned(sch: Schedule, block: Block, consumers: list[Block]) -> bool:
+    return any(block in plan.staged for plan in filter(None, map(sch.plan_of, consumers)))
 
 
 def _default(sites: list[_Site], info: BlockInfo, *, is_tiled: bool) -> int:

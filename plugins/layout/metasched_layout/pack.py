@@ -37,6 +37,7 @@ class PackOperands(Rule):
             if where == "in place":
                 continue
             copy = _pack(sch, block, info, read, dim, width)
+            plan.staged.append(copy)
             if where == "panel":
                 sch.compute_at(copy, _panel_loop(sch, block, plan, read))
 
