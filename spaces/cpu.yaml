@@ -2,12 +2,16 @@ version: 1
 name: cpu
 description: Register tiles, packing, fusion and vector code for processors.
 target: cpu
-requires: [inline, tile, layout, vectorize]
+requires: [conv, fastmath, inline, layout, reduce, tile, vectorize]
 rules:
+  - use: skip-zeros
+  - use: winograd
   - use: auto-inline
+  - use: fast-math
   - use: multi-level-tiling
     with: {structure: SSRSRS, ragged: true}
   - use: pad-to-tile
+  - use: vector-reduction
   - use: pack-operands
   - use: fuse-epilogue
   - use: cache-write

@@ -10,9 +10,8 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from metasched.ir.exprs import constant, find, is_call, substitute
+from metasched.ir.exprs import DIVISIONS, constant, find, is_call, substitute
 
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 _UNMASKABLE = ("bool", "bfloat16")  # Later passes change how these are stored.
 
 
@@ -43,11 +42,14 @@ class _Vectorizer:
     def __init__(self, loop: tirx.For) -> None:
         self._lane = loop.loop_var
         self._lanes = int(loop.extent)
+        first, step = (tirx.const(n, self._lane.ty) for n in (0, 1))
+        self._vectors = {self._lane: tirx.Ramp(first, step, self._lanes)}
+        """The vector that stands for each variable that differs from lane to lane."""
         self._analyzer = sym.Analyzer()
         self._analyzer.bind(self._lane, ir.Range.from_min_extent(loop.min, loop.extent))
 
     def varies(self, expr: Any) -> bool:
-        return self._lane in set(find(expr, ir.Var))
+        return not self._vectors.keys().isdisjoint(find(expr, ir.Var))
 
     def statement(self, node: tirx.Stmt, mask: Any) -> tirx.Stmt:
         if isinstance(node, tirx.IfThenElse) and node.else_case is None:
@@ -72,7 +74,13 @@ class _Vectorizer:
             return tirx.Broadcast(expr, self._lanes)
         dtype = f"{expr.ty.dtype}x{self._lanes}"
         if isinstance(expr, ir.Var):
-            return tirx.Ramp(tirx.const(0, expr.ty), tirx.const(1, expr.ty), self._lanes)
+            return self._vectors[expr]
+        if isinstance(expr, tirx.Let):
+            if not self.varies(expr.value):
+                return tirx.Let(expr.var, widen(expr.value).value, widen(expr.body))
+            value = widen(expr.value)
+            self._vectors[expr.var] = ir.Var(expr.var.name, value.ty)
+            return tirx.Let(self._vectors[expr.var], value, widen(expr.body))
         if isinstance(expr, ir.TensorLoad):
             if mask is None:
                 return tirx.BufferLoad(expr.source, [self._ramp(expr)])
@@ -82,7 +90,7 @@ class _Vectorizer:
         if (
             isinstance(expr, ir.Call)
             and isinstance(expr.op, ir.Op)
-            and expr.op.get_attr("TVectorizable")
+            and (expr.op.get_attr("TVectorizable") or is_call(expr, "reinterpret"))
         ):
             return tirx.call_intrin(dtype, expr.op, *map(widen, expr.args))
         if isinstance(expr, tirx.Cast):
@@ -91,7 +99,7 @@ class _Vectorizer:
             return tirx.Select(*map(widen, (expr.condition, expr.true_value, expr.false_value)))
         if isinstance(expr, tirx.Not):
             return tirx.Not(widen(expr.a))
-        may_trap = isinstance(expr, _DIVISIONS) and "int" in dtype and constant(expr.b) is None
+        may_trap = isinstance(expr, DIVISIONS) and "int" in dtype and constant(expr.b) is None
         if hasattr(expr, "b") and not may_trap:
             return type(expr)(widen(expr.a), widen(expr.b))
         raise _Unsupported

@@ -14,6 +14,7 @@ from metasched.ir.exprs import constant, evaluate, find, is_call
 
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select, tirx.Cast)
 _CHEAP_CALLS = ("if_then_else", "likely", "fabs", "reinterpret", "floor", "ceil", "isnan", "fma")
+_CHEAP_OPERATIONS = 8
 _PROBED_STEPS = 4096
 
 
@@ -84,18 +85,26 @@ class Access:
         """
         return self._steps[axis][1]
 
-    def footprint(self, tile: Mapping[int, int]) -> int:
-        """The bytes touched while each axis in `tile` runs over that many values."""
+    def footprint(self, tile: Mapping[int, int], *others: "Access") -> int:
+        """The bytes touched while each axis in `tile` runs over that many values.
+
+        With `others`, which are accesses to the same buffer, the bytes that all touch together.
+        """
         size = self.itemsize
-        for index, axes, extent in zip(self.indices, self.dim_axes, self.shape, strict=True):
-            moving = [axis for axis in axes if tile.get(axis, 1) > 1]
-            start = evaluate(index, {}) if moving else 0
-            span = 1 + sum(
-                abs(int(evaluate(index, {self.block_axes[axis].var: tile[axis] - 1}) - start))
-                for axis in moving
-            )
-            size *= min(span, extent, math.prod(tile[axis] for axis in moving))
+        for dim, extent in enumerate(self.shape):
+            ranges = {access._range(dim, tile) for access in (self, *others)}
+            span = 1 + max(high for _, high, _ in ranges) - min(low for low, _, _ in ranges)
+            size *= min(span, extent, sum(count for _, _, count in ranges))
         return size
+
+    def _range(self, dim: int, tile: Mapping[int, int]) -> tuple[int, int, int]:
+        """The lowest and highest index along `dim`, and at most how many differ."""
+        index = self.indices[dim]
+        moving = [axis for axis in self.dim_axes[dim] if tile.get(axis, 1) > 1]
+        start = int(evaluate(index, {}))
+        ends = [int(evaluate(index, {self.block_axes[a].var: tile[a] - 1})) - start for a in moving]
+        low, high = (start + sum(pick(end, 0) for end in ends) for pick in (min, max))
+        return low, high, math.prod(tile[axis] for axis in moving)
 
     @cached_property
     def _steps(self) -> list[tuple[int, int | None]]:
@@ -149,6 +158,11 @@ class BlockInfo:
     def calls_library(self) -> bool:
         """Whether the value needs a function such as `exp`, which costs many instructions."""
         return any(not any(is_call(call, name) for name in _CHEAP_CALLS) for call in self._calls)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether computing a value twice costs clearly more than storing and loading it."""
+        return self.is_reduction or self.calls_library or self.operations > _CHEAP_OPERATIONS
 
     @cached_property
     def operations(self) -> int:

@@ -8,7 +8,7 @@ from tvm import ir, s_tir, tirx
 from metasched.errors import Reject
 from metasched.ir.blocks import Axis
 from metasched.ir.exprs import find, substitute
-from metasched.ir.workload import unique_name
+from metasched.ir.workload import unique_name, written_buffers
 
 
 class Rewriter:
@@ -81,11 +81,24 @@ class Rewriter:
             raise Reject("only a block that stands alone in its loop nest can be rewritten")
         nests = [substitute(nest, renamed) for nest in nests] if renamed else nests
         nests[owners[0] : owners[0] + 1] = self._nests
-        buffers = [b for b in (*root.alloc_buffers, *self._buffers) if b not in renamed]
+        nests = _without_dead_stores(nests, set(self._func.params))
+        used = set(find(nests, ir.Var))
+        buffers = [buffer for buffer in (*root.alloc_buffers, *self._buffers) if buffer in used]
         new_root = s_tir.SBlock(
             [], [], [], root.name_hint, tirx.stmt_seq(*nests), None, buffers, [], root.annotations
         )
         return self._func.with_body(s_tir.SBlockRealize([], True, new_root))
+
+
+def _without_dead_stores(nests: list[tirx.Stmt], results: set[ir.Var]) -> list[tirx.Stmt]:
+    """Drop the producers that the new blocks have no more use for."""
+    live, kept = set(results), []
+    for nest in reversed(nests):
+        written = written_buffers(nest)
+        if not written or written & live:
+            live.update(find(nest, ir.Var))
+            kept.append(nest)
+    return kept[::-1]
 
 
 def _regions(block: s_tir.SBlock) -> tuple[Any, Any]:

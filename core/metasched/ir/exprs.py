@@ -8,7 +8,9 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -18,6 +20,14 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Mod: operator.mod,
     tirx.Min: np.minimum,
     tirx.Max: np.maximum,
+    tirx.LT: operator.lt,
+    tirx.LE: operator.le,
+    tirx.GT: operator.gt,
+    tirx.GE: operator.ge,
+    tirx.EQ: operator.eq,
+    tirx.NE: operator.ne,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
 }
 
 
@@ -48,7 +58,7 @@ def is_call(expr: Any, name: str) -> bool:
 
 
 def evaluate(index: Any, values: Mapping[Any, Any]) -> Any:
-    """An index expression's value, given integers or arrays of them for its variables.
+    """The value of an index or a condition, given integers or arrays of them for its variables.
 
     Whatever cannot be known without running the program, such as a gathered index, counts as 0.
     """
@@ -59,9 +69,9 @@ def evaluate(index: Any, values: Mapping[Any, Any]) -> Any:
         return index.value
     if kind is tirx.Cast:
         return evaluate(index.value, values)
-    if kind not in _ARITHMETIC:
+    if kind not in _OPERATORS:
         return 0
     left, right = evaluate(index.a, values), evaluate(index.b, values)
-    if kind not in (tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max) and not np.all(right):
+    if kind in DIVISIONS and not np.all(right):
         return 0
-    return _ARITHMETIC[kind](left, right)
+    return _OPERATORS[kind](left, right)

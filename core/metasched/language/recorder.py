@@ -11,7 +11,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from metasched.errors import Reject
+from metasched.errors import MetaschedError, Reject
 from metasched.ir.exprs import constant
 from metasched.ir.workload import unique_name
 from metasched.language.trace import Name, Step
@@ -78,7 +78,9 @@ class Recorder:
     def _record(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
         try:
             outcome = action()
-        except RuntimeError as error:  # ScheduleError, or a check that TVM makes further in.
+        except (RuntimeError, ValueError) as error:  # ScheduleError, or a check further in.
+            if isinstance(error, MetaschedError):
+                raise
             reason = str(error).strip().rpartition("\n")[2].removeprefix("ScheduleError: ")
             raise Reject(f"{op}: {reason}") from error
         result: Any = None

@@ -23,6 +23,8 @@ class AutoInline(Rule):
         if not info or info.is_reduction or sch.is_output(block) or not sch.axis_loops(block):
             return
         consumers = [sch.info(consumer) for consumer in sch.consumers(block)]
+        if sch.plan_of(block) or any(map(sch.plan_of, sch.consumers(block))):
+            return  # The rule that has claimed them counts on these blocks as they are.
         if consumers and all(consumers) and self._pays(sch, info, list(filter(None, consumers))):
             with contextlib.suppress(Reject):
                 sch.compute_inline(block)

@@ -7,7 +7,7 @@ from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedu
 
 _ROOT = -1
 _MAX_REPEATS = 8.0
-_CHEAP_REPEATS = 1.3
+_CHEAP_REPEATS = 1.5
 _MIN_WORK = 256
 
 
@@ -27,7 +27,7 @@ class ComputeLocation(Rule):
 
     def place(self, sch: Schedule, block: Block) -> None:
         info = sch.info(block)
-        if not info or sch.plan_of(block) or sch.is_output(block) or not sch.axis_loops(block):
+        if not info or _is_tiled(sch, block) or sch.is_output(block) or not sch.axis_loops(block):
             return
         consumers = sch.consumers(block)
         if not consumers or sch.is_constant(info.write.buffer) or _is_pinned(sch, block, consumers):
@@ -36,7 +36,7 @@ class ComputeLocation(Rule):
         if not sites:
             return
         weights = {depth: site.repeats**-2 for depth, site in enumerate(sites)} | {_ROOT: 0.5}
-        is_tiled = any(map(sch.plan_of, consumers))
+        is_tiled = any(_is_tiled(sch, consumer) for consumer in consumers)
         default = _default(sites, info, is_tiled=is_tiled)
         weights[default] *= 4
         depth = sch.sample("depth", Choice(weights, weights.values(), default=default))
@@ -47,13 +47,18 @@ class ComputeLocation(Rule):
                 return
 
 
+def _is_tiled(sch: Schedule, block: Block) -> bool:
+    plan = sch.plan_of(block)
+    return plan is not None and bool(plan.tiles)
+
+
 def _is_pinned(sch: Schedule, block: Block, consumers: list[Block]) -> bool:
     return any(block in plan.staged for plan in filter(None, map(sch.plan_of, consumers)))
 
 
 def _default(sites: list[_Site], info: BlockInfo, *, is_tiled: bool) -> int:
     """The deepest site that wastes little, and leaves the producer loops worth entering."""
-    allowed = 1.0 if info.is_reduction or info.calls_library else _CHEAP_REPEATS
+    allowed = 1.0 if info.is_costly else _CHEAP_REPEATS
     good = [
         depth
         for depth, site in enumerate(sites)
@@ -70,13 +75,16 @@ def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_
     for depth, loop in enumerate(nests[0]):
         if not all(infos) or not all(loop in nest[:-1] for nest in nests):
             break
-        if not _is_open(sch, loop) or (loop.extent == 1 and depth > 0 and sites):
+        if (
+            not loop.is_serial
+            or not _is_open(sch, loop)
+            or (loop.extent == 1 and depth > 0 and sites)
+        ):
             continue
         touched = max(
-            read.footprint(sch.tile_under(consumer, loop))
+            reads[0].footprint(sch.tile_under(consumer, loop), *reads[1:])
             for consumer, info in zip(consumers, infos, strict=True)
-            if info
-            for read in info.reads_of(producer.write.buffer)
+            if info and (reads := info.reads_of(producer.write.buffer))
         )
         visits = math.prod(outer.extent or 1 for outer in nests[0][: depth + 1])
         repeats = max(1.0, visits * touched / size)
@@ -88,12 +96,14 @@ def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_
 def _is_open(sch: Schedule, loop: Loop) -> bool:
     """Whether a block can go under `loop` without breaking up threads or a register tile."""
     for block in sch.children(loop):
-        plan, info = sch.plan_of(block), sch.info(block)
-        if plan:
+        plan = sch.plan_of(block)
+        if plan and plan.tiles:
             loops = sch.loops(block)
             first, last = plan.innermost(Role.PARALLEL), plan.innermost(Role.OUTPUT)
             between = loops[loops.index(first) : loops.index(last) + 1] if first and last else []
             return loop in between or loop in plan.roles[Role.PANEL]
+    for block in sch.children(loop):
+        info = sch.info(block)
         if info is None or sch.loop_axes(block)[loop].intersection(info.reduction_axes):
             return False
     return True

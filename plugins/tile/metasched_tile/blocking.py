@@ -38,10 +38,12 @@ class Blocking:
         info, counts, columns = self.info, self.counts, self.vector_axis
         others = [axis for axis in info.spatial_axes if axis != columns]
         rows = [axis for axis in others if any(axis not in read.axes for read in info.reads)]
-        inner = [1 if axis in others and axis not in rows else n for axis, n in enumerate(counts)]
+        # Nothing is shared along a batch axis, so those that lead go outermost as they are.
+        first_row = min((axis for axis in rows if info.axes[axis].extent > 1), default=len(counts))
+        inner = [1 if axis in others and axis < first_row else n for axis, n in enumerate(counts)]
 
         if math.prod(counts[axis] for axis in rows) > 1:  # Else nothing is used twice.
-            one_row = dict.fromkeys(rows, 1)
+            one_row = dict.fromkeys(others, 1)
             self._shrink(
                 inner, [columns, *info.reduction_axes], self._panels, one_row, _PANEL_SHARE
             )

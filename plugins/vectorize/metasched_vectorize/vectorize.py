@@ -15,10 +15,12 @@ class Vectorize(Rule):
         if not info or not isinstance(target, CpuTarget):
             return
         lanes = target.lanes(info.write.dtype)
-        if plan := sch.plan_of(block):
-            if loop := plan.innermost(Role.LANE):
-                vectors, plan.roles[Role.LANE][-1] = _vectorize(sch, loop, lanes)
-                plan.roles[Role.ROW] += vectors
+        plan = sch.plan_of(block)
+        if plan and (loop := plan.innermost(Role.LANE)):
+            vectors, plan.roles[Role.LANE][-1] = _vectorize(sch, loop, lanes)
+            plan.roles[Role.ROW] += vectors
+        elif plan and plan.tiles:
+            return
         elif loop := _innermost(sch, block, info, lanes):
             with contextlib.suppress(Reject):
                 _vectorize(sch, loop, lanes)

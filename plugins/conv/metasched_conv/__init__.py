@@ -1,0 +1,13 @@
+"""Other algorithms for convolutions."""
+
+from metasched import Rule, hookimpl
+
+from .transposed import SkipZeros
+from .winograd import Winograd
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [SkipZeros, Winograd]

@@ -1,0 +1,56 @@
+"""Recognising a sum of products, and the sliding windows in its indices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from metasched import Access, BlockInfo, evaluate
+
+
+@dataclass(frozen=True)
+class Window:
+    """A dimension whose index moves with one spatial axis and one reduction axis."""
+
+    dim: int
+    position: int
+    tap: int
+
+
+def summand(info: BlockInfo) -> Any:
+    """What each step adds, for a sum that starts from zero. None for any other block."""
+    value, init = info.node.body.value, info.node.init
+    if not isinstance(init, tirx.BufferStore) or not is_zero(init.value):
+        return None
+    is_sum = isinstance(value, tirx.Add) and isinstance(value.a, ir.TensorLoad)
+    return value.b if is_sum and value.a.source.same_as(info.write.buffer) else None
+
+
+def is_zero(expr: Any) -> bool:
+    return isinstance(expr, tirx.IntImm | tirx.FloatImm) and expr.value == 0
+
+
+def windows(info: BlockInfo, read: Access) -> list[Window]:
+    """The windows of `read`. Their axes move none of its other dimensions."""
+    found = []
+    for dim, axes in enumerate(read.dim_axes):
+        positions, taps = (
+            axes.intersection(info.spatial_axes),
+            axes.intersection(info.reduction_axes),
+        )
+        is_alone = all(axes.isdisjoint(other) for d, other in enumerate(read.dim_axes) if d != dim)
+        if (
+            len(positions) == len(taps) == 1
+            and is_alone
+            and info.write.dim_of(min(positions)) is not None
+        ):
+            found.append(Window(dim, min(positions), min(taps)))
+    return found
+
+
+def table(expr: Any, info: BlockInfo, window: Window) -> Any:
+    """The value of `expr` at every position (down) and tap (across)."""
+    position, tap = info.axes[window.position], info.axes[window.tap]
+    down, across = np.indices((position.extent, tap.extent))
+    return np.broadcast_to(evaluate(expr, {position.var: down, tap.var: across}), down.shape)

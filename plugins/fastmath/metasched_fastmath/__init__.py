@@ -1,0 +1,12 @@
+"""Elementary functions as vector code."""
+
+from metasched import Rule, hookimpl
+
+from .rule import FastMath
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [FastMath]

@@ -1,0 +1,57 @@
+"""Replacing library calls by vector code."""
+
+from typing import Any, Literal
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from metasched import Block, BlockInfo, Rule, Schedule, find, is_call
+
+from . import functions as vector
+
+Function = Literal["exp", "erf", "tanh", "sigmoid"]
+
+
+class FastMath(Rule):
+    """Compute float32 exp, erf, tanh and sigmoid with vector arithmetic, to within 5e-7."""
+
+    name = "fast-math"
+
+    functions: tuple[Function, ...] = ("exp", "erf", "tanh", "sigmoid")
+    """Those to replace. The others stay calls to the C library, one element at a time."""
+    reciprocals: bool = True
+    """Also multiply by the reciprocal of a divisor that a whole row shares."""
+
+    # This waits until after inlining, which must still see these blocks as the costly ones.
+    def prepare(self, sch: Schedule, block: Block) -> None:
+        info = sch.info(block)
+        if info is None or sch.is_constant(info.write.buffer):
+            return
+        replaced = 0
+
+        def replace(node: Any) -> Any:
+            nonlocal replaced
+            faster = self._faster(node, info) if str(node.ty) == "float32" else None
+            replaced += faster is not None
+            return node if faster is None else faster
+
+        store = info.node.body
+        value = tvm_ffi.structural_map(store.value, ((ir.Call, tirx.Div), replace))
+        if replaced:
+            new = tirx.BufferStore(store.buffer, value, store.indices)
+            swap = (tirx.BufferStore, lambda old: new if old.same_as(store) else old)
+            sch.rewrite(sch.func.with_body(tvm_ffi.structural_map(sch.func.body, swap)))
+            sch.declare_error(replaced * vector.RELATIVE_ERROR)
+
+    def _faster(self, node: Any, info: BlockInfo) -> Any:
+        if isinstance(node, tirx.Div):
+            pays = self.reciprocals and not info.is_reduction and _is_shared(node.b, info)
+            return vector.divide(node.a, node.b) if pays else None
+        name = next((name for name in self.functions if is_call(node, name)), None)
+        return None if name is None else getattr(vector, name)(node.args[0])
+
+
+def _is_shared(divisor: Any, info: BlockInfo) -> bool:
+    """Whether the divisor stays the same along the block's innermost axis."""
+    innermost = next((axis for axis in reversed(info.axes) if axis.extent > 1), None)
+    return innermost is not None and innermost.var not in set(find(divisor, ir.Var))

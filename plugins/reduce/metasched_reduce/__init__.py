@@ -1,0 +1,12 @@
+"""Reductions that have no spatial axis to tile: over vector lanes, and over threads."""
+
+from metasched import Rule, hookimpl
+
+from .vector import VectorReduction
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [VectorReduction]
