@@ -20,7 +20,10 @@ def lower(module: ir.IRModule, target: CpuTarget) -> tvm.runtime.Module:
 
 @functools.cache
 def _pipeline() -> ir.transform.Pass:
-    """TVM's lowering passes that concern a processor, with masking added."""
+    """TVM's lowering passes that concern a processor, with masking added.
+
+    StorageRewrite is left out: it merges small buffers, which LLVM then cannot keep in registers.
+    """
     blocks, loops = s_tir.transform, tirx.transform
     return ir.transform.Sequential(
         [
@@ -38,7 +41,6 @@ def _pipeline() -> ir.transform.Pass:
             blocks.LoopPartition(),
             loops.Apply(mask_guarded_lanes),
             loops.VectorizeLoop(True),
-            loops.StorageRewrite(),
             loops.UnrollLoop(),
             loops.StmtSimplify(),
             loops.RemoveNoOp(),

@@ -37,6 +37,11 @@ def load_space(space: str | Space) -> Space:
     )
 
 
+def target(spec: str = "host") -> Target:
+    """From what `--target` takes."""
+    return make_builder(Registry.discover(), spec, None).target
+
+
 def processor(arch: str = "skylake-avx512", threads: int = 2) -> CpuTarget:
     """A target that is the same on every machine, for tests of what a rule decides."""
     described = targets.describe(arch, threads)

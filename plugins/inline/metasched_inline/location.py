@@ -1,5 +1,6 @@
 """Sampling where a producer is computed."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 
@@ -35,16 +36,16 @@ class ComputeLocation(Rule):
         sites = _sites(sch, info, consumers)
         if not sites:
             return
-        weights = {depth: site.repeats**-2 for depth, site in enumerate(sites)} | {_ROOT: 0.5}
         is_tiled = any(_is_tiled(sch, consumer) for consumer in consumers)
-        default = _default(sites, info, is_tiled=is_tiled)
-        weights[default] *= 4
-        depth = sch.sample("depth", Choice(weights, weights.values(), default=default))
+        depth = _default(sites, info, is_tiled=is_tiled)
+        if not sch.plan_of(block):  # Partial results always belong next to what folds them.
+            weights = {n: site.repeats**-2 for n, site in enumerate(sites)} | {_ROOT: 0.5}
+            weights[depth] *= 4
+            depth = sch.sample("depth", Choice(weights, weights.values(), default=depth))
         if depth != _ROOT:
-            try:
+            with contextlib.suppress(Reject):  # TVM refuses some dataflow. The root is always right.
                 sch.compute_at(block, sites[depth].loop)
-            except Reject:  # TVM refuses some shapes of dataflow. The root is always right.
-                return
+                sch.set_scope(block, 0, sch.private_scope(block, sites[depth].loop))
 
 
 def _is_tiled(sch: Schedule, block: Block) -> bool:
@@ -103,7 +104,7 @@ def _is_open(sch: Schedule, loop: Loop) -> bool:
             between = loops[loops.index(first) : loops.index(last) + 1] if first and last else []
             return loop in between or loop in plan.roles[Role.PANEL]
     for block in sch.children(loop):
-        info = sch.info(block)
-        if info is None or sch.loop_axes(block)[loop].intersection(info.reduction_axes):
+        info, plan, axes = sch.info(block), sch.plan_of(block), sch.loop_axes(block)[loop]
+        if info is None or axes.intersection(info.reduction_axes) or (plan and plan.vector_axis in axes):
             return False
     return True

@@ -37,7 +37,9 @@ class Unroll(Rule):
                 (x for x in reversed(sch.own_loops(block)) if x.is_serial),
             )
         )
-        count = sch.sample("steps", self._step_counts(steps, bodies))
+        count = _extent(steps)
+        if count * bodies > _SHORT_LOOP:
+            count = sch.sample("steps", self._step_counts(steps, bodies))
         for loop in steps:
             if count == 1:
                 break
