@@ -66,7 +66,7 @@ def make_artifact(case: Case, folder: Path, args: argparse.Namespace) -> tuple[i
                 peak = max(peak, sum(process.memory_info().rss for process in tree))
                 tuner.wait(1)
     report = tuner.communicate()[0]
-    if not report:
+    if not report or json.loads(report).get("error") or json.loads(report).get("warnings"):
         sys.exit((folder / "progress.log").read_text())
     return json.loads(report).get("trials", 0), peak
 
@@ -77,8 +77,13 @@ def measure(case: Case, folder: Path, args: argparse.Namespace, threads: int) ->
     *inputs, output = workload.arguments
     arrays = {a.name: metasched.aligned(rng.standard_normal(a.shape, np.float32)) for a in inputs}
     kernel = metasched.load(folder, {name: arrays[name] for name in case.constants})
-    call = partial(kernel, *(arrays[a.name] for a in kernel.inputs), out=metasched.empty(output.shape))
-    contenders = [peers.Contender("metasched", call), *peers.libraries(case, arrays, output.shape, threads)]
+    call = partial(
+        kernel, *(arrays[a.name] for a in kernel.inputs), out=metasched.empty(output.shape)
+    )
+    contenders = [
+        peers.Contender("metasched", call),
+        *peers.libraries(case, arrays, output.shape, threads),
+    ]
 
     expected = peers.reference(case, arrays)
     for contender in contenders:
@@ -116,7 +121,9 @@ def main() -> None:
     cases = {case.name: case for group in GROUPS.values() for case in group}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(cases)}")
-    parser.add_argument("--time", type=float, default=60, help="seconds to tune each; 0 only builds")
+    parser.add_argument(
+        "--time", type=float, default=60, help="seconds to tune each; 0 only builds"
+    )
     parser.add_argument("--target", default="host")
     parser.add_argument("--keep", type=Path, help="keep the artifacts and rows in this new folder")
     args = parser.parse_args()
@@ -127,7 +134,9 @@ def main() -> None:
     arch = "native" if args.target == "host" else target.arch
     peak = max(timing.peak_gflops(arch, target.vector_bits, target.threads) for _ in range(2))
     print(f"{target.device}, {target}, {target.threads} threads, peak {peak:.0f} GFLOP/s\n")
-    print("| operator | metasched (us) | NumPy | PyTorch | ONNX Runtime | ratio | of peak | trials |")
+    print(
+        "| operator | metasched (us) | NumPy | PyTorch | ONNX Runtime | ratio | of peak | trials |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     rows = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -141,7 +150,8 @@ def main() -> None:
     for group, members in GROUPS.items():
         if measured := [rows[case.name] for case in members if case.name in rows]:
             print(verdict(group, measured))
-    print(f"peak memory while tuning: {max(r.tuning_bytes for r in rows.values()) / 1e9:.2f} GB (goal 2)")
+    memory = max(row.tuning_bytes for row in rows.values())
+    print(f"peak memory while tuning: {memory / 1e9:.2f} GB (goal: under 2)")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """From scheduled functions to an LLVM module."""
 
 import functools
+import math
 
 import tvm
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from metasched.cpu.masks import mask_guarded_lanes
 from metasched.cpu.targets import for_llvm
-from metasched.ir.exprs import substitute
+from metasched.ir.exprs import constant, substitute
 from metasched.ir.target import CpuTarget
+
+_STACK_BYTES = 32 << 10
 
 
 def lower(module: ir.IRModule, target: CpuTarget) -> tvm.runtime.Module:
@@ -41,6 +45,7 @@ def _pipeline() -> ir.transform.Pass:
             blocks.LoopPartition(),
             loops.Apply(mask_guarded_lanes),
             loops.VectorizeLoop(True),
+            loops.Apply(_small_buffers_on_the_stack),
             loops.UnrollLoop(),
             loops.StmtSimplify(),
             loops.RemoveNoOp(),
@@ -53,6 +58,20 @@ def _pipeline() -> ir.transform.Pass:
             loops.LowerIntrin(),
         ]
     )
+
+
+def _small_buffers_on_the_stack(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """There they cost nothing to allocate, and LLVM can turn them into registers."""
+
+    def place(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+        buffer = allocation.buffer
+        elements = math.prod(constant(extent) or math.inf for extent in buffer.shape)
+        if elements * buffer.dtype.itemsize > _STACK_BYTES:
+            return allocation
+        stays = {"disable_lower_builtin": tirx.const(1, "bool")}
+        return tirx.AllocBuffer(buffer, {**allocation.annotations, **stays})
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AllocBuffer, place)))
 
 
 def _unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -112,7 +112,10 @@ class _Vectorizer:
         fallback = self._widen(otherwise, mask, all_off=all_off)
         value = self._widen(then, self._narrowed(mask, varying), all_off=all_off or bool(varying))
         if varying:
-            value = tirx.Select(self._narrowed(None, varying), value, fallback)
+            # Inside the Select, the simplifier would drop its condition from the loads' masks.
+            loaded = ir.Var("loaded", value.ty)
+            chosen = tirx.Select(self._narrowed(None, varying), loaded, fallback)
+            value = tirx.Let(loaded, value, chosen)
         if not uniform:
             return value
         return tirx.call_intrin(value.ty, "prim.if_then_else", _all(uniform), value, fallback)

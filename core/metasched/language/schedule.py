@@ -19,8 +19,6 @@ from metasched.language.rule import Rule
 from metasched.language.sampler import Recipe, Sampler
 from metasched.language.trace import Trace
 
-_STACK_BYTES = 64 << 10
-
 
 class Schedule(Primitives):
     """One run of a probabilistic program over a workload."""
@@ -160,13 +158,6 @@ class Schedule(Primitives):
             for axis in axes:
                 tile[axis] = tile.get(axis, 1) * (inner.extent or 1)
         return tile
-
-    def private_scope(self, block: Block, loop: Loop) -> str:
-        """The storage scope for what `block` writes in one iteration of `loop`."""
-        info = self.info(block)
-        size = info.write.footprint(self.tile_under(block, loop)) if info else 0
-        # On a processor `local` is the stack, and `global` under a loop is still the thread's own.
-        return "global" if self.target.kind == "cpu" and size > _STACK_BYTES else "local"
 
     def realize(self, block: Block) -> s_tir.SBlockRealize:
         """The node that binds the axes of `block` to loops, and holds its predicate."""

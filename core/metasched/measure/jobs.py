@@ -1,7 +1,6 @@
 """Checking and timing built kernels. All of this runs in the one worker that has the device."""
 
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -17,13 +16,8 @@ from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, misaligned, perturb_heap
 from metasched.measure.reference import Case, poisoned
+from metasched.measure.timing import Yardstick, calls_for, quick_latency
 from metasched.plugins.backend import Executable
-
-_SAMPLE_SECONDS = 0.002
-_TRIAL_SECONDS = 0.02
-_MAX_CALLS = 20_000
-_CLEAR_LOSS = 1.3
-_SLOW_SECONDS = 0.2
 
 
 class _Fixture:
@@ -33,6 +27,7 @@ class _Fixture:
         originals = case.load(workload.arguments)
         tolerance = Tolerance.of(workload)
         self.values = [place(value) for value in originals]
+        self.yardstick = Yardstick()
         self._poison = case.poison
         self._outputs: list[tuple[Array, Expectation]] = []
         self._inputs: list[tuple[Array, Array]] = []
@@ -74,15 +69,9 @@ def trial(
 ) -> float:
     """Check the kernel, then time it: briefly, if it clearly loses to `rival` seconds."""
     timer, fixture = _checked_timer(builder, workload, cases, built)
-    samples = [timer(1)]
-    if samples[0] < _SLOW_SECONDS:
-        calls = _calls_for(samples[0])
-        wanted = min(max(3, _TRIAL_SECONDS / (calls * samples[0])), 10)
-        samples.append(timer(calls) / calls)
-        while len(samples) < wanted and min(samples) < _CLEAR_LOSS * rival:
-            samples.append(timer(calls) / calls)
+    latency = quick_latency(timer, rival)
     fixture.compare(built)  # A race, or state kept between calls, may show only now.
-    return min(samples)  # Noise only ever adds.
+    return fixture.yardstick.correct(timer, latency)
 
 
 def race(
@@ -94,7 +83,7 @@ def race(
 ) -> list[float]:
     """The median latency of each finalist, timed in turns so that noise falls on all alike."""
     timers = [_checked_timer(builder, workload, cases, built)[0] for built in finalists]
-    calls = [_calls_for(timer(1)) for timer in timers]
+    calls = [calls_for(timer(1)) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
     end = time.perf_counter() + seconds
     while not samples[0] or time.perf_counter() < end:
@@ -121,10 +110,6 @@ def _fixtures(
     perturb_heap()
     real, whole = cases
     return _Fixture(workload, real, place), _Fixture(workload, whole, fenced)
-
-
-def _calls_for(latency: float) -> int:
-    return min(_MAX_CALLS, math.ceil(_SAMPLE_SECONDS / max(latency, 1e-9)))
 
 
 def _bits(array: Array) -> Array:

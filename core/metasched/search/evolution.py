@@ -3,14 +3,15 @@
 import heapq
 import math
 
-from metasched.language.trial import Candidate
+from metasched.language.sampler import Recipe
+from metasched.language.trial import Candidate, Trial
 from metasched.search.strategy import Strategy
 
 _MIN_TRIALS = 6
 """Until this many have succeeded there is nothing to learn from, and all picks are random."""
 _RANDOM_SHARE = 0.1
 _ELITE = 12
-_CHAINS_PER_PICK = 2
+_CHAINS_PER_PICK = 1.5
 _TEMPERATURES = (0.1, 0.05, 0.02)
 
 
@@ -25,16 +26,26 @@ class Evolution(Strategy):
         state = self.state
         measured = [t for t in state.trials if t.candidate and math.isfinite(t.latency)]
         if len(measured) < _MIN_TRIALS:
-            near_default = [state.random_recipe(explore=0.3) for _ in range(count)]
-            picks = state.take_new(state.draw(near_default), count)
+            picks = state.take_new(state.draw(self._opening(measured, count)), count)
         else:
             elite = heapq.nsmallest(_ELITE, measured, key=lambda trial: trial.latency)
             guided = sum(state.rng.random() >= _RANDOM_SHARE for _ in range(count))
             met = self._evolve(
-                [t.candidate for t in elite if t.candidate], count * _CHAINS_PER_PICK
+                [t.candidate for t in elite if t.candidate], math.ceil(count * _CHAINS_PER_PICK)
             )
             picks = state.take_new(sorted(met, key=met.__getitem__, reverse=True), guided)
         return picks + state.take_random(count - len(picks))
+
+    def _opening(self, measured: list[Trial], count: int) -> list[Recipe]:
+        """Programs near the default. Its earliest decisions shape the rest, so they move first."""
+        state = self.state
+        default = next(
+            (t.candidate for t in measured if t.candidate and not t.candidate.departures()), None
+        )
+        free = [d for d in default.decisions if d.choices > 1] if default else []
+        sites = [d.site for d in free[:3] for _ in range(min(d.choices - 1, 3))]
+        moves = [Recipe(state.rng.getrandbits(32), mutate=frozenset([site])) for site in sites]
+        return moves + [state.random_recipe(explore=0.3) for _ in range(count)]
 
     def _evolve(self, elite: list[Candidate], size: int) -> dict[Candidate, float]:
         """Every candidate that `size` chains meet, with its score."""

@@ -20,7 +20,7 @@ class Lattice:
     sign: int
     stride: int
     residue: int
-    """The input is there only where `position + sign * tap` leaves this when divided by `stride`."""
+    """There is input only where `position + sign * tap` leaves this, divided by `stride`."""
     conditions: list[Any]
 
 

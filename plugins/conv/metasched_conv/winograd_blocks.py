@@ -85,7 +85,9 @@ def transformed(
 
     # TVM moves a consumer under its producer only if every index holds an axis, hence `zero`.
     up = rewriter.buffer(rewriter.unused_name(f"{name}_up"), (*tiles, m, size, filters), "float32")
-    axes = [rewriter.axis(*pair) for pair in zip("znhwifo", (1, *tiles, m, size, filters), strict=True)]
+    axes = [
+        rewriter.axis(*pair) for pair in zip("znhwifo", (1, *tiles, m, size, filters), strict=True)
+    ]
     zero, n, h, w, i, f, o = (axis.var for axis in axes)
     value = _row_times(matrices.result, i, lambda e: products[n, h, w, zero * size + e, f, o])
     passes.append(str(up.name))
@@ -94,7 +96,9 @@ def transformed(
     shape = (batch, tiles[1] * m, tiles[2] * m, filters)
     is_exact = shape == info.write.shape
     result = info.write.buffer if is_exact else rewriter.buffer(f"{name}_tiles", shape, "float32")
-    axes = [rewriter.axis(*pair) for pair in zip("znhwijo", (1, *tiles, m, m, filters), strict=True)]
+    axes = [
+        rewriter.axis(*pair) for pair in zip("znhwijo", (1, *tiles, m, m, filters), strict=True)
+    ]
     zero, n, h, w, i, j, o = (axis.var for axis in axes)
     value = _row_times(matrices.result, j, lambda f: up[n, h, w, i, zero * size + f, o])
     passes.append(gathered := rewriter.unused_name(f"{name}_gathered"))

@@ -25,7 +25,7 @@ class FuseEpilogue(Rule):
             sch.reverse_compute_at(consumers[0], loop)
         except Reject:  # It has another producer, which is not under this loop.
             return
-        sch.set_scope(block, 0, sch.private_scope(block, loop))
+        sch.set_scope(block, 0, "local")
         plan.has_accumulator = True
 
 

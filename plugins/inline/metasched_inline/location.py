@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedule
 
-_ROOT = -1
+_ROOT, _INLINE = -1, -2
 _MAX_REPEATS = 8.0
 _CHEAP_REPEATS = 1.5
 _MIN_WORK = 256
@@ -22,7 +22,10 @@ class _Site:
 
 
 class ComputeLocation(Rule):
-    """Compute a producer piece by piece under a loop of its consumers, where it stays in cache."""
+    """Compute a producer piece by piece under a loop of its consumers, where it stays in cache.
+
+    The other choices are the root, and for a cheap producer such as padding, the consumer itself.
+    """
 
     name = "compute-location"
 
@@ -34,18 +37,20 @@ class ComputeLocation(Rule):
         if not consumers or sch.is_constant(info.write.buffer) or _is_pinned(sch, block, consumers):
             return
         sites = _sites(sch, info, consumers)
-        if not sites:
-            return
         is_tiled = any(_is_tiled(sch, consumer) for consumer in consumers)
         depth = _default(sites, info, is_tiled=is_tiled)
         if not sch.plan_of(block):  # Partial results always belong next to what folds them.
             weights = {n: site.repeats**-2 for n, site in enumerate(sites)} | {_ROOT: 0.5}
             weights[depth] *= 4
+            if is_tiled and not info.is_costly:
+                weights[_INLINE] = 0.5
             depth = sch.sample("depth", Choice(weights, weights.values(), default=depth))
-        if depth != _ROOT:
-            with contextlib.suppress(Reject):  # TVM refuses some dataflow. The root is always right.
+        with contextlib.suppress(Reject):  # TVM refuses some dataflow. The root is always right.
+            if depth == _INLINE:
+                sch.compute_inline(block)
+            elif depth != _ROOT:
                 sch.compute_at(block, sites[depth].loop)
-                sch.set_scope(block, 0, sch.private_scope(block, sites[depth].loop))
+                sch.set_scope(block, 0, "local")
 
 
 def _is_tiled(sch: Schedule, block: Block) -> bool:
@@ -71,10 +76,11 @@ def _default(sites: list[_Site], info: BlockInfo, *, is_tiled: bool) -> int:
 def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_Site]:
     infos = [sch.info(consumer) for consumer in consumers]
     nests = [sch.loops(consumer) for consumer in consumers]
+    to_vectorise = [loop for consumer in consumers for loop in sch.own_loops(consumer)[-1:]]
     size = math.prod(producer.write.shape) * producer.write.itemsize
     sites: list[_Site] = []
     for depth, loop in enumerate(nests[0]):
-        if not all(infos) or not all(loop in nest[:-1] for nest in nests):
+        if not all(infos) or loop in to_vectorise or not all(loop in nest for nest in nests):
             break
         if (
             not loop.is_serial
@@ -105,6 +111,10 @@ def _is_open(sch: Schedule, loop: Loop) -> bool:
             return loop in between or loop in plan.roles[Role.PANEL]
     for block in sch.children(loop):
         info, plan, axes = sch.info(block), sch.plan_of(block), sch.loop_axes(block)[loop]
-        if info is None or axes.intersection(info.reduction_axes) or (plan and plan.vector_axis in axes):
+        if (
+            info is None
+            or axes.intersection(info.reduction_axes)
+            or (plan and plan.vector_axis in axes)
+        ):
             return False
     return True

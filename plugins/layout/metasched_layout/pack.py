@@ -4,7 +4,20 @@ import contextlib
 import math
 from typing import Any
 
-from metasched import Access, Block, BlockInfo, Choice, Loop, Plan, Reject, Role, Rule, Schedule
+from metasched import (
+    Access,
+    Block,
+    BlockInfo,
+    Choice,
+    CpuTarget,
+    Loop,
+    Plan,
+    Reject,
+    Role,
+    Rule,
+    Schedule,
+    divisors,
+)
 
 _WORTH_A_COPY = 48  # Uses of each element, from which a copy at run time should pay.
 
@@ -36,6 +49,8 @@ class PackOperands(Rule):
             )
             if where == "in place":
                 continue
+            if info.reuse(read) < 2 and isinstance(sch.target, CpuTarget):
+                width = sch.sample(f"width{position}", _widths(width, sch.target.lanes(read.dtype)))
             copy = _pack(sch, block, info, read, dim, width)
             plan.staged.append(copy)
             if where == "panel":
@@ -52,6 +67,12 @@ def _places(sch: Schedule, info: BlockInfo, read: Access, axis: int, width: int)
         return Choice(["in place"])
     pays = is_strided or (not is_packed and info.reuse(read) >= _WORTH_A_COPY)
     return Choice(["panel", "whole", "in place"], [6, 2, 1] if pays else [2, 1, 6])
+
+
+def _widths(tile_width: int, lanes: int) -> Choice[int]:
+    """An operand that is read once comes from memory, where several streams are faster than one."""
+    narrower = [width for width in divisors(tile_width) if width % lanes == 0]
+    return Choice(narrower or [tile_width])
 
 
 def _pack(

@@ -22,7 +22,7 @@ _SHARE_FOR_A_THREAD = 1 << 15  # Elements. Less is done before a second thread h
 
 
 class VectorReduction(Rule):
-    """Keep a partial result in each vector lane, and in each thread if there is nothing else to share.
+    """Keep a partial result in each vector lane, and in each thread where results are few.
 
         for k: s += x[k]    ->    for k0: partial[0:64] += x[64 * k0 : 64 * k0 + 64]
                                   then 64 partial results fold to 16, to 4, and to s

@@ -31,6 +31,7 @@ class Blocking:
         """Divide the larger operand, since each thread reads the whole of the other."""
         counts = self.counts
         is_wide = self._bytes(self._panels, counts) * 1.5 > self._bytes(self._strips, counts)
+        is_wide = is_wide and bool(self._strips or self._is_one_row)
         return "columns" if is_wide and counts[self.vector_axis] > 1 else "rows"
 
     def inner_counts(self, sharing: Sharing) -> list[int]:
@@ -51,6 +52,10 @@ class Blocking:
             self._shrink(inner, rows, self._strips or self._panels, {}, _STRIP_SHARE)
         self._feed_threads(inner, [columns, *rows] if sharing == "columns" else [*rows, columns])
         return inner
+
+    @property
+    def _is_one_row(self) -> bool:
+        return all(self.counts[a] == 1 for a in self.info.spatial_axes if a != self.vector_axis)
 
     @property
     def _panels(self) -> list[Access]:

@@ -14,6 +14,6 @@ class CacheWrite(Rule):
         if plan is None or loop is None or plan.has_accumulator:
             return
         if sch.sample("use", Choice([True, False], [12, 1])):
-            copy = sch.cache_write(block, 0, sch.private_scope(block, loop))
+            copy = sch.cache_write(block, 0, "local")
             sch.reverse_compute_at(copy, loop)
             plan.has_accumulator = True

@@ -117,5 +117,8 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
             useful *= overhead * extent / (math.ceil(extent / size) * size)
     if width % geometry.lanes and width & (width - 1):
         useful *= 0.6  # An odd vector is moved in pieces.
+    if all(is_vector) and width < geometry.extents[geometry.vector_axis]:
+        # Every operand streams from memory, which is fastest in long runs.
+        useful *= 1 - 0.2 / counts[geometry.vector_axis]
     # Rows that lie next to each other share cache lines and pages.
     return useful / cycles * 0.98 ** sum(tile[axis] > 1 for axis in geometry.row_axes[:-1])

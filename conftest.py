@@ -1,0 +1,15 @@
+import pytest
+
+from metasched.measure.forkserver import ForkServer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers():
+    """One fork server for all tests, so that each need not wait for its import of TVM."""
+    with ForkServer.shared():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("METASCHED_DB", str(tmp_path / "records.db"))

@@ -1,0 +1,59 @@
+import json
+import os
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from metasched.cli.main import main
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        with pytest.raises(SystemExit) as ending:
+            main([str(arg) for arg in args])
+        return Outcome(ending.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Installs a one-file distribution, as far as entry points can tell."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    modules = []
+
+    def install(name, source, distribution=None):
+        distribution = distribution or f"acme-{name}"
+        module = distribution.replace("-", "_")
+        info = site / f"{module}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {distribution}\nVersion: 1.2\n"
+        )
+        (info / "entry_points.txt").write_text(f"[metasched]\n{name} = {module}\n")
+        (site / f"{module}.py").write_text(source)
+        modules.append(module)
+        monkeypatch.syspath_prepend(site)  # Also clears the import system's caches.
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)

@@ -1,0 +1,71 @@
+"""A candidate that crashes, hangs or exhausts memory costs one trial, and no more."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import metasched
+from faulty_rules import Sabotage, space_of
+from metasched.measure import bench
+from metasched.search import loop, proposer
+
+SMALL = "matmul:m=8,n=16,k=8"
+
+
+@pytest.fixture(autouse=True)
+def short_deadlines(monkeypatch):
+    monkeypatch.setattr(bench, "RUN_SECONDS", 2.0)
+    monkeypatch.setattr(proposer, "SCHEDULING", dataclasses.replace(proposer.SCHEDULING, seconds=2))
+
+
+def test_each_bad_kernel_costs_one_trial_and_is_counted_by_cause():
+    faults = ("none", "kernel-crashes", "kernel-hangs", "kernel-hoards", "kernel-is-wrong")
+    result = metasched.tune(SMALL, trials=50, space=space_of(Sabotage(faults=faults)))
+    assert result.trials == len(faults)
+    assert result.failures == {"crash": 1, "timeout": 1, "memory": 1, "wrong": 1}
+    assert result.error is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("rule-crashes", "crash"),
+        ("rule-hangs", "timeout"),
+        ("rule-hoards", "memory"),
+        ("rule-raises", "rule"),
+    ],
+)
+def test_a_bad_rule_costs_one_trial(fault, cause):
+    result = metasched.tune(SMALL, trials=1, space=space_of(Sabotage(faults=(fault,))))
+    assert (result.trials, result.failures) == (1, {cause: 1})
+
+
+def test_a_bug_in_a_rule_is_reported_under_its_name():
+    result = metasched.tune(SMALL, space=space_of(Sabotage(faults=("rule-raises",))))
+    assert "rule 'sabotage' (faulty_rules)" in result.error
+    assert "KeyError: 'a typo'" in result.error
+
+
+def test_when_all_fail_the_run_stops_early_with_the_untuned_program(tmp_path):
+    space = space_of(Sabotage(faults=("kernel-crashes",), variants=1000))
+    result = metasched.tune(SMALL, trials=500, space=space, output=tmp_path / "out")
+    assert loop.HOPELESS_AFTER <= result.trials < 30
+    assert "SIGABRT" in result.error
+    assert result.latency_s == result.untuned_latency_s
+    a, b = np.ones((8, 8), "f"), np.ones((8, 16), "f")
+    np.testing.assert_array_equal(metasched.load(tmp_path / "out")(a, b), a @ b)
+
+
+def test_a_space_that_refuses_everything_stops():
+    result = metasched.tune(SMALL, trials=500, space=space_of(Sabotage(faults=("rule-refuses",))))
+    assert result.trials == 0
+    assert result.rejected > 0
+    assert "sabotage: not today" in result.error
+
+
+def test_the_result_is_never_slower_than_the_untuned_program():
+    result = metasched.tune(SMALL, space=space_of(Sabotage(faults=("kernel-dawdles",))))
+    assert (result.trials, result.failures) == (1, {})
+    assert result.latency_s == result.untuned_latency_s
+    assert result.traces[0].steps == ()

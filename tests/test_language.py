@@ -1,0 +1,157 @@
+import json
+import math
+import random
+
+import pytest
+import tvm_ffi
+from tvm import te
+
+import metasched
+from metasched import Choice, Recipe, Reject, Rule, Space, Tiling, Trace, UsageError, testing
+
+SMALL = "matmul:m=24,n=32,k=16"
+
+
+class SplitRows(Rule):
+    """The second site exists, and has its support, only through what the first drew."""
+
+    name = "split-rows"
+
+    def tile(self, sch, block):
+        size = sch.sample("size", Choice([1, 4, 6, 12], default=6))
+        if size > 1:
+            inner = sch.sample("inner", Choice(metasched.divisors(size), default=size))
+            sch.split(sch.loops(block)[0], [None, size // inner, inner])
+
+
+def run(recipe=None, rules=(SplitRows(),), spec=SMALL):  # noqa: B008
+    return Space("test", "cpu", rules).run(testing.workload(spec), testing.processor(), recipe)
+
+
+def values(sch):
+    return [decision.value for decision in sch.trace().decisions]
+
+
+SIZE, INNER = "b0/split-rows/size", "b0/split-rows/inner"
+
+
+def test_defaults_pins_and_decisions_that_follow():
+    assert values(run()) == [6, 6]
+    assert values(run(Recipe(pinned={SIZE: 1}))) == [1]
+    assert values(run(Recipe(pinned={SIZE: 12}))) == [12, 12]
+    assert values(run(Recipe(pinned={SIZE: 12, INNER: 3}))) == [12, 3]
+
+
+def test_a_pin_that_is_no_longer_legal_is_drawn_again():
+    drawn = {values(run(Recipe(seed, {SIZE: 4, INNER: 3})))[1] for seed in range(20)}
+    assert drawn == {1, 2, 4}
+
+
+def test_a_mutation_moves_its_site():
+    moved = {values(run(Recipe(seed, mutate=frozenset([SIZE]))))[0] for seed in range(20)}
+    assert moved == {1, 4, 12}
+
+
+def test_priors_weigh_draws_unless_wide():
+    choice, rng = Choice(["rare", "common"], [1, 99]), random.Random(0)
+    assert choice.default == "common"
+    assert sum(choice.draw(rng, choice.support) == "rare" for _ in range(400)) < 20
+    assert sum(choice.draw(rng, choice.support, uniform=True) == "rare" for _ in range(400)) > 150
+
+
+def test_tilings_and_their_neighbours_keep_the_product():
+    tiling = Tiling(12, (1, 3, 4))
+    assert len(tiling.support) == 18
+    assert set(tiling.neighbours((1, 3, 4))) < set(tiling.support)
+    assert {math.prod(factors) for factors in tiling.support} == {12}
+    assert tiling.weight((1, 3, 4)) > tiling.weight((2, 3, 2)) > tiling.weight((12, 1, 1))
+
+
+def renamed_matmul():
+    x, y = te.placeholder((24, 16), name="left"), te.placeholder((16, 32), name="class")
+    r = te.reduce_axis((0, 16), "inner")
+    return [x, y, te.compute((24, 32), lambda p, q: te.sum(x[p, r] * y[r, q], r), "my product")]
+
+
+def test_a_trace_replays_on_the_same_structure_under_other_names():
+    drawn = testing.draw(SMALL, pinned={"registers": (5, 32, 1)})
+    assert "rewrite" in [step.op for step in drawn.trace().steps]
+    renamed = testing.workload(renamed_matmul())
+    assert renamed.key == drawn.workload.key
+    replayed = metasched.replay(renamed.func, Trace.loads(drawn.trace().dumps()))
+    assert tvm_ffi.structural_equal(replayed, drawn.func)
+    assert testing.draw(renamed).trace().decisions == testing.draw(SMALL).trace().decisions
+
+
+def test_unused_queries_leave_no_steps():
+    sch = metasched.Schedule(testing.workload(SMALL), testing.processor())
+    sch.consumers(sch.blocks()[0])
+    assert sch.trace().steps == ()
+
+
+def test_a_trace_of_another_format_or_with_a_foreign_call_is_refused():
+    sch = run()
+    data = json.loads(sch.trace().dumps())
+    with pytest.raises(UsageError, match="format 2"):
+        Trace.loads(json.dumps(data | {"format": 2}))
+    foreign = Trace.loads(json.dumps(data | {"steps": [["__init__", [], None, ""]]}))
+    with pytest.raises(UsageError, match="no primitive"):
+        metasched.replay(sch.workload.func, foreign)
+
+
+class Claimer(Rule):
+    name = "claimer"
+
+    def plan(self, sch, block):
+        sch.claim(block)
+
+    def tile(self, sch, block):
+        sch.annotate(block, self.name, int(sch.own_plan(block) is not None))
+
+
+class Latecomer(Claimer):
+    name = "latecomer"
+
+
+def test_the_first_claim_wins():
+    sch = run(rules=(Claimer(), Latecomer()))
+    assert dict(sch.blocks()[0].node.annotations) == {"claimer": 1, "latecomer": 0}
+
+
+class Borrower(Rule):
+    name = "borrower"
+
+    def plan(self, sch, block):
+        sch.rule("multi-level-tiling", structure="SRS").plan(sch, block)
+
+    def tile(self, sch, block):
+        sch.rule("multi-level-tiling", structure="SRS").tile(sch, block)
+
+
+def test_a_rule_can_call_another_by_name():
+    sch = testing.draw(SMALL, Space("test", "cpu", (Borrower(),)))
+    plan = sch.plan_of(sch.blocks()[0])
+    assert plan.owner == "borrower"
+    assert plan.roles[metasched.Role.LANE]
+
+
+class Overreach(Rule):
+    name = "overreach"
+    primitive: str
+    loop: int
+
+    def finish(self, sch, block):
+        getattr(sch, self.primitive)(sch.loops(block)[self.loop])
+
+
+@pytest.mark.parametrize(
+    ("primitive", "loop", "reason"),
+    [
+        ("parallel", 2, "overreach: parallel"),
+        ("vectorize", 1, "validator: a vector of over"),
+        ("unroll", 1, "validator: over .* statements"),
+    ],
+)
+def test_illegal_programs_are_rejected_with_the_reason(primitive, loop, reason):
+    with pytest.raises(Reject, match=reason):
+        run(rules=(Overreach(primitive=primitive, loop=loop),), spec="matmul:m=2,n=40000,k=2")

@@ -1,0 +1,232 @@
+"""Artifacts, and calling what `load` gives."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import ml_dtypes
+import numpy as np
+import pytest
+from tvm import te, tirx
+
+import metasched
+from metasched import ArtifactError, UsageError, testing
+
+rng = np.random.default_rng(0)
+A, B = rng.integers(-4, 5, (2, 32, 32)).astype("f")
+SQUARE = "matmul:m=32,n=32,k=32"
+
+
+def built(folder, workload, **settings):
+    result = metasched.build(workload, output=folder, db=folder.with_suffix(".db"), **settings)
+    assert result.sources == ["defaults"], result.warnings
+    return folder
+
+
+@pytest.fixture(scope="module")
+def artifact(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("load") / "out", SQUARE)
+
+
+@pytest.fixture(scope="module")
+def kernel(artifact):
+    return metasched.load(artifact)
+
+
+def offset_by(array, offset):
+    moved = np.ndarray(array.shape, array.dtype, metasched.empty(array.nbytes + 64, "u1"), offset)
+    moved[...] = array
+    return moved
+
+
+def read_only(array):
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+class ForeignArray:
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+LAYOUTS = {
+    "aligned": metasched.aligned,
+    "off by an element": lambda x: offset_by(x, 4),
+    "off by a byte": lambda x: offset_by(x, 1),
+    "column-major": np.asfortranarray,
+    "strided": lambda x: np.repeat(x, 2, axis=1)[:, ::2],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+}
+
+
+@pytest.mark.parametrize("layout", [*LAYOUTS.values(), read_only, ForeignArray])
+def test_inputs_in_any_layout(kernel, layout):
+    np.testing.assert_array_equal(kernel(layout(A), layout(B)), A @ B)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values())
+def test_outputs_in_any_layout(kernel, layout):
+    out = layout(np.zeros_like(A))
+    assert kernel(A, B, out=out) is out
+    np.testing.assert_array_equal(out, A @ B)
+
+
+def test_a_foreign_output_is_written_in_place(kernel):
+    out = ForeignArray(np.zeros_like(A))
+    assert kernel(A, B, out=out) is out
+    np.testing.assert_array_equal(out.array, A @ B)
+
+
+def test_a_broadcast_input(kernel):
+    row = np.broadcast_to(A[0], A.shape)
+    np.testing.assert_array_equal(kernel(row, B), row @ B)
+
+
+@pytest.mark.parametrize("shift", [0, 48])
+def test_an_output_that_overlaps_an_input(kernel, shift):
+    memory = np.zeros(2 * A.size, "f")
+    a, out = (memory[start : start + A.size].reshape(A.shape) for start in (0, shift))
+    a[...] = A
+    np.testing.assert_array_equal(kernel(a, B, out=out), A @ B)
+
+
+def test_inputs_by_name(kernel):
+    np.testing.assert_array_equal(kernel(b=B, a=A), A @ B)
+    np.testing.assert_array_equal(kernel(A, b=B), A @ B)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda k: k(A[:16], B), r"'a' has the shape \(16, 32\).*\(32, 32\)"),
+        (lambda k: k(A.ravel(), B), "'a' has the shape"),
+        (lambda k: k(A, B.astype("f8")), "'b' has the dtype float64.*float32"),
+        (lambda k: k(A, B.astype(">f4")), "'b' has the dtype"),
+        (lambda k: k(A), "missing the input b"),
+        (lambda k: k(A, B, A.copy()), "takes 2 inputs"),
+        (lambda k: k(A, a=A), "twice"),
+        (lambda k: k(A, bb=B), "Did you mean 'b'"),
+        (lambda k: k(A, None), "'b' must be a NumPy or DLPack array"),
+        (lambda k: k(A, 3), "'b' must be a NumPy or DLPack array"),
+        (lambda k: k(A, B.tolist()), "'b' must be a NumPy or DLPack array"),
+        (lambda k: k(A, B, out=np.zeros((4, 4), "f")), "'c' has the shape"),
+        (lambda k: k(A, B, out=read_only(A)), "read-only"),
+        (lambda k: k(A, B, out=(A.copy(), A.copy())), "1 outputs"),
+    ],
+)
+def test_bad_arguments_are_named(kernel, call, message):
+    with pytest.raises(UsageError, match=message):
+        call(kernel)
+
+
+def test_constants_are_packed_once_from_a_copy(tmp_path):
+    folder = built(tmp_path / "out", "matmul:m=32,n=512,k=32", constants=["b"])
+    weights = np.tile(B, 16)
+    expected = A @ weights
+    kernel = metasched.load(folder, constants={"b": weights})
+    weights[...] = 0
+    np.testing.assert_array_equal(kernel(A), expected)
+    assert json.loads((folder / "metasched.json").read_text())["signature"]["packed"]
+    with pytest.raises(UsageError, match="tuned with 'b' constant"):
+        metasched.load(folder)
+
+
+def test_any_input_can_be_bound_at_load(artifact):
+    np.testing.assert_array_equal(metasched.load(artifact, constants={"a": A})(B), A @ B)
+
+
+def test_several_outputs_and_a_scalar(tmp_path):
+    x, scale = te.placeholder((40,), name="x"), tirx.Var("scale", "float32")
+    y, z = te.compute((40,), lambda i: x[i] * scale), te.compute((40,), lambda i: x[i] + 1)
+    kernel = metasched.load(built(tmp_path / "out", [x, scale, y, z]))
+    values = np.arange(40, dtype="f")
+    scaled, shifted = kernel(values, 2.5)
+    np.testing.assert_array_equal([scaled, shifted], [values * 2.5, values + 1])
+
+
+def test_an_index_out_of_range_is_refused(tmp_path):
+    table, ids = te.placeholder((10, 16), name="table"), te.placeholder((3,), "int64", "ids")
+    rows = te.compute((3, 16), lambda i, j: table[ids[i], j])
+    kernel = metasched.load(built(tmp_path / "out", [table, ids, rows]))
+    values = np.ascontiguousarray(A[:10, :16])
+    np.testing.assert_array_equal(kernel(values, np.array([9, 0, 4])), values[[9, 0, 4]])
+    for bad in (10, -1, 2**40):
+        with pytest.raises(UsageError, match=f"index {bad}.*from 0 to 9"):
+            kernel(values, np.array([0, bad, 0]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "result"),
+    [
+        ("float16", "f2", "f2", "f4"),
+        ("bfloat16", ml_dtypes.bfloat16, ml_dtypes.bfloat16, "f4"),
+        ("int8", "u1", "i1", "i4"),
+        ("float64", "f8", "f8", "f8"),
+    ],
+)
+def test_other_types(tmp_path, dtype, left, right, result):
+    kernel = metasched.load(built(tmp_path / "out", f"{SQUARE},dtype={dtype}"))
+    product = kernel(read_only(abs(A).astype(left)), B.astype(right))
+    assert product.dtype == result
+    np.testing.assert_array_equal(product, abs(A) @ B)
+
+
+def test_writing_over_an_artifact_gives_the_new_kernel_and_keeps_other_files(artifact, tmp_path):
+    folder = shutil.copytree(artifact, tmp_path / "out")
+    (folder / "notes.txt").write_text("mine")
+    old = metasched.load(folder)
+    new = metasched.load(built(folder, "einsum:ik,jk->ij:i=32,j=32,k=32"))
+    np.testing.assert_array_equal([old(A, B), new(A, B)], [A @ B, A @ B.T])
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert len(list(folder.glob("*.so"))) == 1
+
+
+def test_an_artifact_for_instructions_that_are_missing(tmp_path):
+    if testing.target().machine != "x86_64":
+        pytest.skip("needs an x86-64 machine")
+    arch = "bdver2" if "xop" not in testing.target().features else "skylake-avx512"
+    result = metasched.build(SQUARE, output=tmp_path / "out", target=f"cpu:{arch}")
+    assert result.checked_on == str(testing.target())
+    with pytest.raises(ArtifactError, match="which this processor lacks"):
+        metasched.load(tmp_path / "out")
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "metasched.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "not an artifact"),
+        (lambda f: edit_manifest(f, format=2), "format 2.*Upgrade"),
+        (lambda f: edit_manifest(f, signature=None), "damaged"),
+        (lambda f: (f / "metasched.json").write_text("{"), "damaged"),
+        (lambda f: next(f.glob("*.so")).write_bytes(b"\x7fELF"), "missing or changed"),
+    ],
+)
+def test_a_damaged_artifact(artifact, tmp_path, damage, message):
+    folder = shutil.copytree(artifact, tmp_path / "out")
+    damage(folder)
+    with pytest.raises(ArtifactError, match=message):
+        metasched.load(folder)
+
+
+def test_loading_needs_no_compiler_and_survives_a_fork(tmp_path):
+    folder = built(tmp_path / "out", "matmul:m=256,n=256,k=256")
+    script = f"""
+import os, sys, numpy, metasched
+kernel, ones = metasched.load({str(folder)!r}), numpy.ones((256, 256), "f")
+assert kernel(ones, ones)[0, 0] == 256 and "tvm" not in sys.modules
+if os.fork() == 0:
+    os._exit(int(kernel(ones, ones)[-1, -1] != 256))
+assert os.wait()[1] == 0
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

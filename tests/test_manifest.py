@@ -1,0 +1,107 @@
+import pytest
+
+from metasched import UsageError, testing
+
+
+@pytest.fixture
+def load(tmp_path):
+    def write_and_load(text, name="space.yaml"):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return testing.load_space(str(tmp_path / name))
+
+    return write_and_load
+
+
+def names(space):
+    return [rule.name for rule in space.rules]
+
+
+BASE = """version: 1
+name: my-cpu
+target: cpu
+requires: [inline, tile, vectorize]
+rules:
+  - use: auto-inline
+  - use: multi-level-tiling
+    with: {structure: SSRSRS, spread: 2}
+  - use: vectorize
+"""
+
+
+def test_a_small_space_works(load):
+    testing.assert_conforms("conv2d:h=8,w=8,ci=4,co=16,k=3,pad=1", load(BASE), samples=2)
+
+
+def test_extends_inserts_configures_moves_and_removes(load):
+    load(BASE, "base.yaml")
+    space = load("""version: 1
+extends: base.yaml
+rules:
+  - {use: unroll, after: vectorize}
+  - {use: parallelize, before: vectorize}
+  - {use: multi-level-tiling, with: {structure: SRS}}
+  - {remove: auto-inline}
+""")
+    assert names(space) == ["multi-level-tiling", "parallelize", "vectorize", "unroll"]
+    assert (space.rules[0].structure, space.rules[0].spread) == ("SRS", 2)
+    moved = load("version: 1\nextends: cpu\nrules: [{use: unroll, before: auto-inline}]")
+    assert names(moved).index("unroll") + 1 == names(moved).index("auto-inline")
+
+
+def test_the_key_follows_rules_and_options_alone(load):
+    key = load(BASE).key
+    assert load(BASE.replace("my-cpu", "other")).key == key
+    assert load(BASE.replace("spread: 2", "spread: 3")).key != key
+
+
+def test_a_resolved_space_is_a_manifest_for_the_same_space(cli, load):
+    assert load(cli("spaces", "cpu").out).key == testing.load_space("cpu").key
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        b"\xef\xbb\xbf" + BASE.encode(),
+        BASE.replace("\n", "\r\n"),
+        BASE.encode("utf-16"),
+        BASE.replace("spread: 2", 'spread: "2"').replace("version: 1", "version: '1'"),
+        BASE + "    with:  # 設定なし\n",
+        BASE.replace("{structure: SSRSRS,", "{<<: &shared {structure: SSRSRS},"),
+    ],
+)
+def test_a_manifest_as_people_save_it(load, saved):
+    assert load(saved).key == load(BASE).key
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", ":1: a manifest is a mapping"),
+        ("rules: []", "'version' is missing"),
+        ("version: 2", ":1: .*version 1, not 2"),
+        ("version: 1\nrule: []", ":2: unknown key 'rule'. Did you mean 'rules'"),
+        ("version: 1\nname: a\nname: b", ":3: the key 'name' appears twice"),
+        ("version: 1\nrules:\n- unroll", ":3: write an entry as '- use: RULE'"),
+        ("version: 1\nrules:\n- usee: unroll", ":3: unknown key 'usee'"),
+        ("version: 1\nrules:\n- use: unroll\n- use: unroll", ":4: .*used twice"),
+        ("version: 1\nrules:\n- remove: unroll", ":3: unknown rule in this space 'unroll'"),
+        ("version: 1\nrules:\n- {use: unroll, after: x}", ":3: unknown rule in this space 'x'"),
+        (BASE.replace("SSRSRS", "RRS"), ":8: .*'structure'.*pattern.*'RRS'"),
+        (BASE.replace("spread: 2", "spread: -1"), ":8: .*'spread'.*greater than 0"),
+        (BASE.replace("spread: 2", "ragged: perhaps"), ":8: .*'ragged'.*boolean"),
+        ("version: 1\nextends: space.yaml", ":2: 'extends' goes in a circle"),
+        ("version: 1\nextends: gone.yaml", ":2: there is no file"),
+        ("version: 1\nname: !!python/object/apply:os.getpid []", ":2: this is not valid YAML"),
+        (b"version: 1\n# caf\xe9 au lait", "Save it as UTF-8"),
+        (BOMB, "may expand to at most"),
+        ("a: &a [*a]", "nesting may be at most"),
+        ("a: " + "[" * 5000, "nesting may be at most"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_errors_name_the_line_and_the_cause(load, text, message):
+    with pytest.raises(UsageError, match=f"space.yaml.*{message}|space.yaml{message}"):
+        load(text)

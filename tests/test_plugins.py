@@ -1,0 +1,130 @@
+"""Discovery, and each interface that a plugin can supply."""
+
+import ast
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import metasched
+from metasched import UsageError, testing
+from metasched.plugins.registry import Registry
+
+RULE = """
+import metasched
+class Mine(metasched.Rule):
+    name = "{rule}"
+@metasched.hookimpl
+def {hook}():
+    return [Mine]
+"""
+SOUND = RULE.format(rule="mine", hook="metasched_rules")
+
+
+@pytest.mark.parametrize(
+    ("source", "error"),
+    [
+        ("import no_such_module", "ModuleNotFoundError"),
+        ("raise SystemExit(3)", "SystemExit"),
+        (RULE.format(rule="mine", hook="metasched_rule"), "Did you mean 'metasched_rules'"),
+        (RULE.format(rule="unroll", hook="metasched_rules"), "already taken rule 'unroll'"),
+        (SOUND + "METASCHED_API = 2", "API version 2"),
+    ],
+)
+def test_a_broken_plugin_breaks_only_the_spaces_that_need_it(install_plugin, source, error):
+    install_plugin("aaa", source)
+    registry = Registry.discover()
+    with pytest.raises(UsageError, match=f"'aaa' \\(acme-aaa\\) did not load: .*{error}"):
+        registry.require("aaa")
+    assert testing.load_space("cpu").rules
+
+
+def test_a_stranger_cannot_take_a_plugins_name(install_plugin):
+    install_plugin("tile", SOUND, distribution="acme-tile")
+    registry = Registry.discover()
+    assert registry.get("rule", "multi-level-tiling")
+    assert "already taken" in next(
+        p.error for p in registry.plugins if p.distribution == "acme-tile"
+    )
+
+
+EVERYTHING = """
+import click, numpy, metasched
+from tvm import ir, te
+
+calls = []
+
+class Backwards(metasched.Strategy):
+    def propose(self, count):
+        drawn = self.state.take_random(count)
+        self.state.model.predict(self.state.workload, drawn)
+        return drawn[::-1]
+
+class Indifferent(metasched.CostModel):
+    def update(self, workload, trials):
+        calls.extend("update" for _ in trials)
+    def predict(self, workload, candidates):
+        calls.append("predict")
+        return numpy.zeros(len(candidates))
+
+class Pair(metasched.Reader):
+    "Two tasks. The program is the first, as if it called the second three times too."
+    name = example = "pair"
+    def accepts(self, spec):
+        return spec == "pair"
+    def read(self, spec, constants):
+        from metasched.testing import workload
+        first, second = workload("matmul:m=8,n=32,k=8"), workload("matmul:m=16,n=32,k=8")
+        tasks = metasched.Task(first), metasched.Task(second, weight=3)
+        return metasched.Program(tasks, first, link=lambda kernels: kernels[0])
+
+@click.command()
+def greet():
+    click.echo("hello")
+
+@metasched.hookimpl
+def metasched_strategies():
+    return {"backwards": Backwards}
+@metasched.hookimpl
+def metasched_cost_models():
+    return {"indifferent": Indifferent}
+@metasched.hookimpl
+def metasched_readers():
+    return [Pair()]
+@metasched.hookimpl
+def metasched_commands():
+    return [greet]
+"""
+
+
+def test_a_plugins_strategy_model_reader_and_command(install_plugin, cli):
+    install_plugin("everything", EVERYTHING)
+    result = metasched.tune(
+        "pair", trials=5, strategy="backwards", cost_model="indifferent", output="out"
+    )
+
+    calls = sys.modules["acme_everything"].calls
+    assert (result.trials, calls.count("update"), len(result.traces)) == (5, 5, 2)
+    assert "predict" in calls
+    a, b = np.ones((8, 8), "f"), np.ones((8, 32), "f")
+    np.testing.assert_array_equal(metasched.load("out")(a, b), a @ b)
+    assert cli("greet").out == "hello\n"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level == 0:
+            yield node.module
+
+
+def test_plugins_use_the_public_api_alone_and_the_core_uses_no_plugin():
+    root = Path(__file__).parents[1]
+    plugin_files = list(root.glob("plugins/*/metasched_*/**/*.py"))
+    assert plugin_files
+    for path in plugin_files:
+        assert [m for m in imports(path) if m.startswith(("metasched.", "metasched_"))] == [], path
+    for path in root.glob("core/**/*.py"):
+        assert [m for m in imports(path) if "metasched_" in m] == [], path
