@@ -68,10 +68,10 @@ def tune(install_plugin, tmp_path):
 def test_evolution_beats_random_sampling(tune):
     def excess(strategy):
         runs = [
-            tune(f"{strategy}{s}", strategy=strategy, seed=s, trials=80, wide=True)
+            tune(f"{strategy}{s}", strategy=strategy, seed=s, trials=160, wide=True)
             for s in (0, 1, 2)
         ]
-        assert all(run.trials == 80 for run in runs)
+        assert all(run.trials == 160 for run in runs)
         return statistics.mean(run.latency_s - 1e-3 for run in runs)
 
     assert excess("evolution") < 0.5 * excess("random")

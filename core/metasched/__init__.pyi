@@ -32,6 +32,7 @@ from .ir.signature import Argument as Argument
 from .ir.signature import Array as Array
 from .ir.signature import Signature as Signature
 from .ir.staging import Staged as Staged
+from .ir.staging import stage as stage
 from .ir.target import CpuTarget as CpuTarget
 from .ir.target import Target as Target
 from .ir.workload import Workload as Workload

@@ -7,7 +7,7 @@ import functools
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 Value = bool | int | float | str | tuple[int, ...]
@@ -43,24 +43,18 @@ class Choice(Distribution[V]):
         weights: Iterable[float] | None = None,
         *,
         default: V | None = None,
-        near: Callable[[V, V], bool] | None = None,
     ) -> None:
         self.support = list(values)
         if not self.support:
             raise ValueError("a choice needs at least one value")
         prior = [1.0] * len(self.support) if weights is None else weights
         self._weights = dict(zip(self.support, prior, strict=True))
-        self._near = near
         self.default = max(self.support, key=self.weight) if default is None else default
         if self.default not in self._weights:
             raise ValueError(f"the default {default!r} is not among {self.support}")
 
     def weight(self, value: V) -> float:
         return self._weights[value]
-
-    def neighbours(self, value: V) -> list[V]:
-        others = super().neighbours(value)
-        return [other for other in others if self._near and self._near(value, other)] or others
 
 
 class Tiling(Distribution[tuple[int, ...]]):

@@ -116,22 +116,20 @@ class Registry:
 
 
 def _entry_points() -> list[metadata.EntryPoint]:
-    """In a fixed order, with metasched's own names first, so that no stranger can take them."""
-    found = list(metadata.entry_points(group=GROUP))
+    """In a fixed order, with metasched's own plugins first, whose names no other may take."""
+    found = [(e, _distribution(e)) for e in metadata.entry_points(group=GROUP)]
+    own = {entry.name: entry for entry, source in found if source == _OWN_DISTRIBUTION}
+    others = []
+    for entry, source in sorted(found, key=lambda pair: (pair[0].name, pair[1])):
+        if entry.name in own and source == f"metasched-plugin-{entry.name}":
+            own[entry.name] = entry  # Installed on its own, it replaces the carried copy.
+        elif source != _OWN_DISTRIBUTION:
+            others.append(entry)
+    return [own[name] for name in sorted(own)] + others
 
-    def is_carried(entry: metadata.EntryPoint) -> bool:
-        return entry.dist is not None and entry.dist.name == _OWN_DISTRIBUTION
 
-    own = {entry.name for entry in found if is_carried(entry)}
-    replaced = {
-        entry.name
-        for entry in found
-        if entry.dist and entry.dist.name.replace("_", "-") == f"metasched-plugin-{entry.name}"
-    }
-    kept = [entry for entry in found if not (is_carried(entry) and entry.name in replaced)]
-    return sorted(
-        kept, key=lambda e: (e.name not in own, e.name, not is_carried(e), e.dist and e.dist.name)
-    )
+def _distribution(entry: metadata.EntryPoint) -> str:
+    return entry.dist.name.lower().replace("_", "-") if entry.dist else ""
 
 
 def _collect(module: object) -> dict[str, dict[str, Any]]:

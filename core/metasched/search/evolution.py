@@ -10,9 +10,9 @@ from metasched.search.strategy import Strategy
 _MIN_TRIALS = 6
 """Until this many have succeeded there is nothing to learn from, and all picks are random."""
 _RANDOM_SHARE = 0.1
-_ELITE = 12
+_ELITE = 8
 _CHAINS_PER_PICK = 1.5
-_TEMPERATURES = (0.1, 0.05, 0.02)
+_TEMPERATURES = (0.03, 0.01, 0.003)
 
 
 class Evolution(Strategy):

@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from metasched import Axis, BlockInfo, Rewriter, find, substitute
 
-from .products import Window
+from .products import Window, choose
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,23 @@ def by_phases(
         axes[window.position] = Axis(position.var, math.ceil(position.extent / stride), False)
         axes[window.tap] = Axis(tap.var, math.ceil(tap.extent / stride), True)
         # Count taps from the end where they run backwards, so that both cases slide forwards.
-        start = _start(lattice, tap.extent)
-        first = (lattice.residue - start + stride - phase.var) % stride
-        forwards = first + stride * tap.var
+        shift = (lattice.residue - _start(lattice, tap.extent)) % stride
+        # A table, since TVM simplifies a negated remainder wrongly.
+        firsts = [rewriter.index((shift - n) % stride) for n in range(stride)]
+        forwards = choose(phase.var, firsts) + stride * tap.var
         taps[tap] = forwards if lattice.sign > 0 else tap.extent - 1 - forwards
-        offsets[window.dim] = position.var + tap.var + (phase.var + first) // stride
+        offsets[window.dim] = position.var + tap.var + (phase.var + (stride - 1 - shift)) // stride
 
     samples = _sampled_input(rewriter, info, uncast(data), lattices, axes)
     indices = [offsets.get(dim, index) for dim, index in enumerate(uncast(data).indices)]
     data = _with_load(data, samples[tuple(indices)])
     weight = _with_load(weight, _phase_weights(rewriter, uncast(weight), taps, [*phases, *axes]))
 
+    in_data = set(find(data, ir.Var))
     by_position = {lattice.window.position: lattice for lattice in lattices}
-    spatial = [*phases, *(axes[axis] for axis in info.spatial_axes)]
+    # The axes that only the weights depend on go last, where they become the vectors' lanes.
+    kept = sorted(info.spatial_axes, key=lambda axis: axes[axis].var not in in_data)
+    spatial = [*phases, *(axes[axis] for axis in kept)]
     name = str(info.node.name_hint)
     result = rewriter.buffer(f"{name}_phases", [a.extent for a in spatial], info.write.dtype)
     at = [axis.var for axis in spatial]
@@ -66,7 +70,7 @@ def by_phases(
     source = [info.axes[p].var % lattice.stride for p, lattice in by_position.items()]
     source += [
         info.axes[axis].var // (by_position[axis].stride if axis in by_position else 1)
-        for axis in info.spatial_axes
+        for axis in kept
     ]
     interleave = tirx.BufferStore(info.write.buffer, result[tuple(source)], info.write.indices)
     rewriter.block(name, [info.axes[axis] for axis in info.spatial_axes], interleave)

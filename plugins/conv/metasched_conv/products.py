@@ -54,3 +54,11 @@ def table(expr: Any, info: BlockInfo, window: Window) -> Any:
     position, tap = info.axes[window.position], info.axes[window.tap]
     down, across = np.indices((position.extent, tap.extent))
     return np.broadcast_to(evaluate(expr, {position.var: down, tap.var: across}), down.shape)
+
+
+def choose(index: ir.Var, options: list[Any]) -> Any:
+    """`options[index]`, as an expression that folds away where `index` is unrolled."""
+    chosen = options[-1]
+    for n, option in reversed(list(enumerate(options[:-1]))):
+        chosen = tirx.Select(tirx.EQ(index, tirx.const(n, index.ty)), option, chosen)
+    return chosen

@@ -15,7 +15,7 @@ from tvm import ir, tirx
 
 from metasched import Access, Array, BlockInfo, Rewriter, substitute
 
-from .products import Window
+from .products import Window, choose
 from .toom_cook import TAPS, Transforms
 
 
@@ -120,7 +120,7 @@ def _weight(
         return substitute(weights.buffer[weights.indices], at)
 
     def entry(row: Any, column: int) -> Any:
-        return _choose(row, [tirx.const(float(x), "float32") for x in matrix[:, column]])
+        return choose(row, [tirx.const(float(x), "float32") for x in matrix[:, column]])
 
     return _sum(
         [entry(e, a) * _sum([entry(f, b) * tap(a, b) for b in range(TAPS)]) for a in range(TAPS)]
@@ -129,7 +129,7 @@ def _weight(
 
 def _row_times(matrix: Array, row: ir.Var, element: Callable[[int], Any]) -> Any:
     """`matrix[row] @ elements`, with each row spelt out so that its zeros cost nothing."""
-    return _choose(
+    return choose(
         row,
         [
             _sum(
@@ -146,13 +146,6 @@ def _row_times(matrix: Array, row: ir.Var, element: Callable[[int], Any]) -> Any
 def _terms(line: Array) -> list[tuple[int, float]]:
     """Those with a factor of 1 come first, so that each of the others is one multiply-add."""
     return sorted(((n, x) for n, x in enumerate(line) if x), key=lambda term: term[1] != 1)
-
-
-def _choose(index: ir.Var, options: list[Any]) -> Any:
-    chosen = options[-1]
-    for n, option in reversed(list(enumerate(options[:-1]))):
-        chosen = tirx.Select(tirx.EQ(index, tirx.const(n, index.ty)), option, chosen)
-    return chosen
 
 
 def _sum(terms: list[Any]) -> Any:

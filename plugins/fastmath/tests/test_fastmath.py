@@ -1,0 +1,98 @@
+import math
+
+import numpy as np
+import pytest
+from tvm import ir, te
+
+import metasched
+from metasched import testing
+
+BOUND = 5e-7
+SIZE = 1 << 20
+EXACT = {
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+SPECIAL = [
+    0.0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    1e-45,
+    88.7,
+    88.8,
+    -87.3,
+    -103.9,
+    -104.1,
+    3e38,
+    -3e38,
+]
+
+
+def elementwise(function, size=SIZE, dtype="float32"):
+    x = te.placeholder((size,), dtype, "x")
+    return [x, te.compute((size,), lambda i: function(x[i]))]
+
+
+def calls(sch):
+    return {call.op.name.rpartition(".")[2] for call in metasched.find(sch.func.body, ir.Call)}
+
+
+def load(definition, folder, target="host"):
+    result = metasched.build(definition, output=folder / "out", target=target)
+    assert result.sources == ["defaults"], result.warnings
+    return metasched.load(folder / "out")
+
+
+def assert_within_bound(actual, exact):
+    rounded, smallest = exact.astype("f"), np.finfo("f").smallest_normal
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    error = np.abs(actual[finite] - exact[finite])
+    is_normal = np.abs(exact[finite]) >= smallest
+    assert (error[is_normal] / np.abs(exact[finite][is_normal])).max() <= BOUND
+    assert error[~is_normal].max(initial=0) <= smallest
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("target", ["host", "cpu:x86-64"])  # With and without fused multiply-add.
+@pytest.mark.parametrize("name", EXACT)
+def test_the_error_bound_and_the_special_values(name, target, tmp_path):
+    if target != "host" and testing.target().machine != "x86_64":
+        pytest.skip("needs an x86-64 machine")
+    definition = elementwise(getattr(te, name))
+    assert name not in calls(testing.draw(definition))
+    rng = np.random.default_rng(0)
+    any_bits = rng.integers(0, 1 << 32, SIZE // 4, np.uint32).view("f")
+    x = np.concatenate(
+        [any_bits, *(rng.uniform(-r, r, SIZE // 4) for r in (1, 10, 110))], dtype="f"
+    )
+    x[: len(SPECIAL)] = SPECIAL
+    y = load(definition, tmp_path, target)(x)
+    assert_within_bound(y, EXACT[name](x.astype("f8")))
+    if name != "exp":
+        assert np.nanmax(np.abs(y)) == 1
+    assert np.signbit(y[1]) == np.signbit(EXACT[name](-0.0))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_division_by_a_shared_divisor_over_the_whole_range(tmp_path):
+    values = np.float32([*SPECIAL, 1e-40, -7e-39, 1e-30, 0.3, -7.0, 1e31, 2e38])
+    x, d = (te.placeholder(values.shape, name=name) for name in "xd")
+    quotients = te.compute((values.size, values.size), lambda i, j: x[j] / d[i])
+    exact = values.astype("f8") / values[:, None]
+    assert_within_bound(load([x, d, quotients], tmp_path)(values, values), exact)
+
+
+def test_other_types_and_functions_are_left_alone():
+    assert "exp" in calls(testing.draw(elementwise(te.exp, dtype="float64")))
+    assert testing.draw(elementwise(te.log)).trace().error == 0
+    assert testing.draw(elementwise(te.exp)).trace().error == BOUND
+
+
+@pytest.mark.parametrize("spec", ["dense:m=5,n=37,k=8,act=gelu", "softmax:m=3,n=45"])
+def test_it_conforms(spec):
+    testing.assert_conforms(spec, samples=3)

@@ -1,0 +1,52 @@
+import pytest
+from tvm import s_tir, tirx
+
+import metasched
+from metasched import testing
+
+
+def shapes(sch):
+    return [tuple(map(int, buffer.shape)) for buffer in sch.func.body.block.alloc_buffers]
+
+
+def test_an_operand_is_packed_into_panels_of_the_tiles_width():
+    pinned = {"registers": (4, 32, 1), "operand1": "whole"}
+    assert (4, 48, 32) in shapes(testing.draw("matmul:m=64,n=128,k=48", pinned=pinned))
+    pinned["operand1"] = "in place"
+    assert (4, 48, 32) not in shapes(testing.draw("matmul:m=64,n=128,k=48", pinned=pinned))
+
+
+def test_a_transposed_operand_is_packed_by_default():
+    sch = testing.draw("einsum:ik,jk->ij:i=8,j=64,k=48", pinned={"registers": (4, 64, 1)})
+    assert (1, 48, 64) in shapes(sch)
+
+
+def test_a_constant_is_packed_outside_the_timed_function():
+    sch = testing.draw(testing.workload("matmul:m=64,n=512,k=48", ["b"]))
+    module = metasched.stage(sch.workload, sch.func).module
+    prepare, run = (
+        [str(block.name_hint) for block in metasched.find(module[name].body, s_tir.SBlock)]
+        for name in ("prepare", "run")
+    )
+    assert "b_global" in prepare
+    assert "b_global" not in run
+
+
+def test_padding_leaves_the_register_tile_without_a_predicate():
+    sch = testing.draw("matmul:m=127,n=1009,k=16", pinned={"registers": (6, 64, 1)})
+    (update,) = [block for block in sch.blocks() if sch.plan_of(block)]
+    assert [axis.extent for axis in sch.info(update).axes] == [132, 1024, 16]
+    assert isinstance(sch.realize(update).predicate, tirx.IntImm)
+
+
+@pytest.mark.parametrize(
+    ("spec", "constants"),
+    [
+        ("matmul:m=13,n=71,k=19", []),
+        ("dense:m=11,n=53,k=7,act=relu", ["w"]),
+        ("einsum:ik,jk->ij:i=23,j=37,k=9", []),
+        ("matmul:m=1,n=250,k=40", ["b"]),
+    ],
+)
+def test_it_conforms(spec, constants):
+    testing.assert_conforms(testing.workload(spec, constants))
