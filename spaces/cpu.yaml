@@ -9,8 +9,9 @@ rules:
   - use: auto-inline
   - use: fast-math
   - use: multi-level-tiling
-    with: {structure: SSRSRS, ragged: true}
+    with: {structure: SSRSRS, ragged: true, transposed: true}
   - use: pad-to-tile
+  - use: transpose-result
   - use: vector-reduction
   - use: pack-operands
   - use: fuse-epilogue

@@ -102,7 +102,7 @@ def test_the_model_learns_what_loop_features_say():
     drawn = [
         draw(space, workload, target, metasched.Recipe(s, explore=1, wide=True)) for s in range(90)
     ]
-    speeds = np.array([math.prod(candidate.decisions[0].value) for candidate in drawn], float)
+    speeds = np.array([math.prod(candidate.decisions[1].value) for candidate in drawn], float)
     model = BoostedTrees()
     model.update(
         workload, [metasched.Trial(c, 1 / s) for c, s in zip(drawn[:60], speeds, strict=False)]

@@ -60,16 +60,20 @@ class _Vectorizer:
             return tirx.IfThenElse(_all(uniform), body, None)
         if not isinstance(node, tirx.BufferStore):
             raise _Unsupported
-        value, index = self._widen(node.value, mask, all_off=False), self._ramp(node)
+        value, index = self._widen(node.value, mask, frozenset()), self._ramp(node)
         if mask is None:
             return tirx.BufferStore(node.buffer, value, [index])
         return tirx.Evaluate(tirx.op.masked_store(node.buffer, value, index, mask))
 
-    def _widen(self, expr: Any, mask: Any, *, all_off: bool) -> Any:
-        """`expr` for all lanes at once. `all_off` says that `mask` may have no lane on."""
-        widen = functools.partial(self._widen, mask=mask, all_off=all_off)
+    def _widen(self, expr: Any, mask: Any, guarded: frozenset[ir.Var]) -> Any:
+        """`expr` for all lanes at once.
+
+        `mask` may have no lane on, for some values of the `guarded` variables. A load that all
+        lanes share takes no mask, so it must not depend on those.
+        """
+        widen = functools.partial(self._widen, mask=mask, guarded=guarded)
         if not self.varies(expr):
-            if all_off and find(expr, ir.TensorLoad):
+            if guarded.intersection(find(find(expr, ir.TensorLoad), ir.Var)):
                 raise _Unsupported
             return tirx.Broadcast(expr, self._lanes)
         dtype = f"{expr.ty.dtype}x{self._lanes}"
@@ -86,7 +90,7 @@ class _Vectorizer:
                 return tirx.BufferLoad(expr.source, [self._ramp(expr)])
             return tirx.op.masked_load(dtype, expr.source, self._ramp(expr), mask)
         if is_call(expr, "if_then_else"):
-            return self._branch(expr, mask, all_off=all_off)
+            return self._branch(expr, mask, guarded)
         if (
             isinstance(expr, ir.Call)
             and isinstance(expr.op, ir.Op)
@@ -104,13 +108,15 @@ class _Vectorizer:
             return type(expr)(widen(expr.a), widen(expr.b))
         raise _Unsupported
 
-    def _branch(self, call: ir.Call, mask: Any, *, all_off: bool) -> Any:
+    def _branch(self, call: ir.Call, mask: Any, guarded: frozenset[ir.Var]) -> Any:
         condition, then, otherwise = call.args
         if find(condition, ir.TensorLoad) or find(otherwise, ir.TensorLoad):
             raise _Unsupported
         uniform, varying = self._split(condition)
-        fallback = self._widen(otherwise, mask, all_off=all_off)
-        value = self._widen(then, self._narrowed(mask, varying), all_off=all_off or bool(varying))
+        fallback = self._widen(otherwise, mask, guarded)
+        value = self._widen(
+            then, self._narrowed(mask, varying), guarded.union(find(varying, ir.Var))
+        )
         if varying:
             # Inside the Select, the simplifier would drop its condition from the loads' masks.
             loaded = ir.Var("loaded", value.ty)
@@ -130,7 +136,7 @@ class _Vectorizer:
         return ([], [condition]) if self.varies(condition) else ([condition], [])
 
     def _narrowed(self, mask: Any, conditions: list[Any]) -> Any:
-        terms = [self._widen(condition, None, all_off=False) for condition in conditions]
+        terms = [self._widen(condition, None, frozenset()) for condition in conditions]
         return _all(terms if mask is None else [mask, *terms]) if terms else mask
 
     def _first_lane_of_prefix(self, condition: Any) -> Any:

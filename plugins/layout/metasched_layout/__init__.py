@@ -4,10 +4,11 @@ from metasched import Rule, hookimpl
 
 from .pack import PackOperands
 from .pad import PadToTile
+from .transpose import TransposeResult
 
 METASCHED_API = 1
 
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [PadToTile, PackOperands]
+    return [PadToTile, TransposeResult, PackOperands]

@@ -3,13 +3,17 @@
 import contextlib
 import math
 
+from tvm import ir, tirx
+
 from metasched import (
+    Axis,
     Block,
     BlockInfo,
     Choice,
     CpuTarget,
     Loop,
     Reject,
+    Rewriter,
     Role,
     Rule,
     Schedule,
@@ -47,6 +51,8 @@ class VectorReduction(Rule):
         lanes = target.lanes(info.write.dtype)
         shares = sch.sample("threads", _shares(info, length, target.threads))
         width = sch.sample("width", _widths(length // shares, lanes))
+        if len(run) == 1 and length % (shares * width) and _pad(sch, info, run[0], shares * width):
+            loops = sch.axis_loops(block) or []
         with contextlib.suppress(Reject):  # TVM factors only the reductions that it knows commute.
             sch.reorder(*(loops[axis] for axis in (*rest, *run)))
             loop = sch.fuse(*(loops[axis] for axis in run))
@@ -69,6 +75,26 @@ class VectorReduction(Rule):
             sch.reorder(*(loop for loop in own if loop not in lanes), *lanes)
             plan.roles[Role.LANE] = lanes[-1:]
         plan.roles[Role.REDUCTION] = reducing
+
+
+def _pad(sch: Schedule, info: BlockInfo, axis: int, multiple: int) -> bool:
+    """Add terms that change nothing. A split's predicate would keep the block from being moved."""
+    store, init, old = info.node.body, info.node.init, info.axes[axis]
+    update = store.value
+    if init is None or not isinstance(init.value, tirx.IntImm | tirx.FloatImm):
+        return False
+    is_sum = isinstance(update, tirx.Add) and init.value.value == 0
+    if not (is_sum or isinstance(update, tirx.Max | tirx.Min)):
+        return False
+    if not isinstance(update.a, ir.TensorLoad) or not update.a.source.same_as(store.buffer):
+        return False
+    rewriter, axes = Rewriter(sch.func, info.node), list(info.axes)
+    axes[axis] = Axis(old.var, math.ceil(old.extent / multiple) * multiple, is_reduction=True)
+    term = tirx.if_then_else(old.var < rewriter.index(old.extent), update.b, init.value)
+    padded = tirx.BufferStore(store.buffer, type(update)(update.a, term), store.indices)
+    rewriter.block(str(info.node.name_hint), axes, padded, init)
+    sch.rewrite(rewriter.finish())
+    return True
 
 
 def _factor(sch: Schedule, block: Block, loop: Loop) -> Block:
@@ -115,7 +141,7 @@ def _widths(length: int, lanes: int) -> Choice[int]:
     widths = widths or [1 << (length.bit_length() - 1)]
     # More vectors hide the latency of an addition, and take longer to fold.
     cycles = [length / w * max(4, w / lanes) + 4 * w / lanes for w in widths]
-    fit = [1 if length % w == 0 else 0.3 for w in widths]
+    fit = [1 if length % w == 0 else length / (math.ceil(length / w) * w) for w in widths]
     return Choice(widths, [f * (min(cycles) / c) ** 4 for f, c in zip(fit, cycles, strict=True)])
 
 

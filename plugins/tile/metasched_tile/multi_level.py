@@ -1,17 +1,15 @@
 """Multi-level tiling for processors."""
 
-import math
 from typing import Annotated
 
 from pydantic import Field
 
-from metasched import Block, BlockInfo, Choice, CpuTarget, Role, Rule, Schedule, Tiling
+from metasched import Block, Choice, CpuTarget, Role, Rule, Schedule, Tiling
 
 from .blocking import Blocking, Sharing
 from .levels import split_into_levels
 from .registers import Geometry, register_tiles
-
-_WORTH_PACKING = 4
+from .vector_axis import vector_axes
 
 
 class MultiLevelTiling(Rule):
@@ -23,6 +21,8 @@ class MultiLevelTiling(Rule):
     """Spatial and reduction levels, outermost first: from the threads' to the register tile."""
     ragged: bool = False
     """Also draw register tiles that do not divide the extent. They need `pad-to-tile`."""
+    transposed: bool = False
+    """Also draw vector axes that are not contiguous in the result. They need `transpose-result`."""
     max_accumulators: Annotated[int, Field(ge=1, le=128)] | None = None
     """The most vectors in a register tile. By default, the number of vector registers."""
     spread: Annotated[float, Field(gt=0, le=1000)] = 1.0
@@ -32,9 +32,11 @@ class MultiLevelTiling(Rule):
         info, target = sch.info(block), sch.target
         if not isinstance(target, CpuTarget) or not info or not info.is_reduction:
             return
-        vector_axis = _vector_axis(sch, info)
-        if vector_axis is None or sch.axis_loops(block) is None:
+        speeds = vector_axes(sch, info, target, transposed=self.transposed)
+        if not speeds or sch.axis_loops(block) is None:
             return
+        priors = [speed ** (4 / self.spread) for speed in speeds.values()]
+        vector_axis = sch.sample("vectors", Choice(speeds, priors))
 
         geometry = Geometry.of(info, vector_axis, target, ragged=self.ragged)
         limit = self.max_accumulators or target.vector_registers
@@ -71,15 +73,3 @@ class MultiLevelTiling(Rule):
         plan.roles[Role.REDUCTION] = reducing
         plan.roles[Role.ROW] = levels[-1][:rows]
         plan.roles[Role.LANE] = levels[-1][rows:]
-
-
-def _vector_axis(sch: Schedule, info: BlockInfo) -> int | None:
-    """The axis that is contiguous in the result, if the operands can be read along it too."""
-    axis = next((a for a in info.spatial_axes if info.write.stride(a) == 1), None)
-    if axis is None or math.prod(info.axes[a].extent for a in info.reduction_axes) == 1:
-        return None
-    for read in info.reads:
-        is_strided = read.stride(axis) not in (0, 1)
-        if is_strided and info.reuse(read) < _WORTH_PACKING and not sch.is_constant(read.buffer):
-            return None
-    return axis

@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from tvm import te
+from tvm import te, topi
 
 from metasched import Role, Space, testing
 
@@ -50,10 +50,17 @@ def test_no_vector_straddles_two_groups():
     assert 24 % plan_of("conv2d:h=8,w=8,ci=16,co=96,k=3,groups=4").tiles[3][-1] == 0
 
 
+def test_a_strided_channels_first_convolution_runs_along_its_output_channels():
+    x, w = te.placeholder((1, 8, 13, 13), name="x"), te.placeholder((40, 8, 3, 3), name="w")
+    workload = testing.workload([x, w, topi.nn.conv2d_nchw(x, w, 2, 1, 1)], ["w"])
+    assert plan_of(workload).vector_axis == 1
+    testing.assert_conforms(workload)
+
+
 def test_options_widen_the_choice():
     def choices(**options):
         return (
-            testing.draw("matmul:m=256,n=256,k=64", tiler(**options)).trace().decisions[0].choices
+            testing.draw("matmul:m=256,n=256,k=64", tiler(**options)).trace().decisions[1].choices
         )
 
     assert choices(max_accumulators=8) < choices() < choices(max_accumulators=64)
