@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from tvm import te
+from tvm.script import tirx as T
 
 import metasched
 from faulty_rules import Sabotage, space_of
@@ -12,7 +13,7 @@ from metasched import testing
 from metasched.cpu.backend import CpuBackend
 from metasched.ir.staging import stage
 from metasched.language.trial import UNTUNED
-from metasched.measure import reference
+from metasched.measure import interchange, reference
 from metasched.measure.builder import Builder, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.store.store import Store
@@ -125,6 +126,31 @@ def test_a_program_that_gives_only_nan_is_refused():
         metasched.sample([x, y], 1, check=True)
 
 
+def test_a_program_that_leaves_elements_unwritten_is_refused():
+    @T.prim_func(s_tir=True)
+    def upper(x: T.Buffer((4, 4), "float32"), y: T.Buffer((4, 4), "float32")):
+        for i, j in T.grid(4, 4):
+            if j >= i:
+                y[i, j] = x[i, j]
+
+    with pytest.raises(metasched.UsageError, match="'y' is not written everywhere"):
+        metasched.sample(upper, 1, check=True)
+
+
+def test_a_program_that_reads_out_of_bounds_is_blamed_itself():
+    x = te.placeholder((64,), name="x")
+    with pytest.raises(metasched.UsageError, match="outside a tensor"):
+        metasched.sample([x, te.compute((64,), lambda i: x[i + 1] - x[i])], 1, check=True)
+
+
+@pytest.mark.parametrize("last", [te.tanh, te.sin, lambda v: te.round(v * 40).astype("int32")])
+def test_a_last_stage_that_amplifies_rounding_does_not_fail_a_right_kernel(last):
+    x, w, r = te.placeholder((2048,)), te.placeholder((2048, 2048)), te.reduce_axis((0, 2048))
+    sums = te.compute((2048,), lambda i: te.sum(x[r] * w[i, r], r))
+    result = metasched.sample([x, w, te.compute((2048,), lambda i: last(sums[i]))], 2, check=True)
+    assert (result.correct, result.failures) == (2, {})
+
+
 def test_integer_division_gets_divisors_that_are_not_zero():
     x, y = (te.placeholder((64,), "int32", name) for name in "xy")
     assert metasched.sample(
@@ -134,10 +160,10 @@ def test_integer_division_gets_divisors_that_are_not_zero():
 
 @pytest.mark.parametrize("spec", ["matmul:m=33,n=47,k=129", "conv2d:h=9,w=9,ci=5,co=19,k=3,pad=1"])
 def test_the_faster_reference_agrees_to_the_bit(spec, builder, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "HEAVY_ITERATIONS", 0)
+    monkeypatch.setattr(interchange, "HEAVY_ITERATIONS", 0)
     workload = testing.workload(spec)
     sch = metasched.Schedule(workload, builder.target)
-    faster = reference.reference_program(sch)
+    faster = interchange.reference_program(sch)
     assert "reorder" in [step.op for step in sch.trace().steps]
     results = []
     for name, func in (("plain", workload.func), ("faster", faster)):

@@ -150,6 +150,14 @@ def test_several_outputs_and_a_scalar(tmp_path):
     np.testing.assert_array_equal([scaled, shifted], [values * 2.5, values + 1])
 
 
+def test_an_integer_scalar_that_does_not_fit_is_refused(tmp_path):
+    x, n = te.placeholder((4,), "int32", "x"), tirx.Var("n", "int32")
+    kernel = metasched.load(built(tmp_path / "out", [x, n, te.compute((4,), lambda i: x[i] + n)]))
+    assert list(kernel(np.zeros(4, "i4"), 5)) == [5] * 4
+    with pytest.raises(UsageError, match="no int32 holds"):
+        kernel(np.zeros(4, "i4"), 2**32 + 5)
+
+
 def test_an_index_out_of_range_is_refused(tmp_path):
     table, ids = te.placeholder((10, 16), name="table"), te.placeholder((3,), "int64", "ids")
     rows = te.compute((3, 16), lambda i, j: table[ids[i], j])

@@ -143,17 +143,27 @@ def test_an_update_in_place_is_refused(script):
 
 
 @pytest.mark.parametrize(
-    ("index", "limit", "strict"),
+    ("index", "safe", "strict"),
     [
-        (lambda v: v, 10, True),
-        (lambda v: v * 2 + 1, 5, True),
-        (lambda v: tirx.min(tirx.max(v, 0), 9), 20, False),
-        (lambda v: v % 10, 20, False),
+        (lambda v: v, (0, 10), True),
+        (lambda v: v * 2 + 1, (0, 5), True),
+        (lambda v: v - 1, (1, 11), True),
+        (lambda v: v + 1, (-1, 9), True),
+        (lambda v: tirx.min(tirx.max(v, 0), 9), (-10, 20), False),
+        (lambda v: v % 10, (-10, 20), False),
     ],
 )
-def test_the_safe_range_of_an_index_input(index, limit, strict):
+def test_the_safe_range_of_an_index_input(index, safe, strict):
     table, ids = te.placeholder((10,), name="table"), te.placeholder((4,), "int32", "ids")
     argument = testing.workload(
         [table, ids, te.compute((4,), lambda i: table[index(ids[i])])]
     ).arguments[1]
-    assert (argument.index_limit, argument.limit_is_strict) == (limit, strict)
+    assert (argument.index_floor, argument.index_limit, argument.limit_is_strict) == (*safe, strict)
+
+
+def test_columns_that_index_different_dimensions_refuse_no_valid_index(tmp_path):
+    table, ids = te.placeholder((4, 100), name="table"), te.placeholder((2, 2), "int32", "ids")
+    picked = te.compute((2,), lambda i: table[ids[i, 0], ids[i, 1]])
+    metasched.build([table, ids, picked], output=tmp_path / "out")
+    values = np.arange(400, dtype="f").reshape(4, 100)
+    assert list(metasched.load(tmp_path / "out")(values, np.int32([[3, 50], [0, 99]]))) == [350, 99]

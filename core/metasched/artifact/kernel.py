@@ -38,7 +38,9 @@ class Kernel:
         }
         self.inputs = tuple(a for a in signature.inputs if a.name not in given)
         self.outputs = signature.outputs
-        self._is_direct = not self._bound and not any(a.limit_is_strict for a in self.inputs)
+        self._is_direct = not self._bound and not any(
+            a.limit_is_strict or (a.is_scalar and "int" in a.dtype) for a in self.inputs
+        )
         self._has_one_output = len(self.outputs) == 1
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
@@ -113,16 +115,21 @@ def _input(argument: Argument, value: Any) -> Any:
         is_integer = np.dtype(argument.dtype).kind in "iub"
         if not isinstance(value, numbers.Integral if is_integer else numbers.Real):
             raise UsageError(f"'{argument.name}' must be one {argument.dtype}, not {value!r}.")
-        value = np.dtype(argument.dtype).type(value).item()
+        try:
+            value = np.dtype(argument.dtype).type(np.asarray(value).item()).item()
+        except OverflowError:
+            raise UsageError(
+                f"'{argument.name}' is {value}, which no {argument.dtype} holds."
+            ) from None
     else:
         value = _array(argument, value)
         value = value if _is_plain(value) else aligned(value)
     if argument.limit_is_strict and argument.index_limit is not None:
         low, high = np.min(value), np.max(value)
-        if low < 0 or high >= argument.index_limit:
+        if low < argument.index_floor or high >= argument.index_limit:
             raise UsageError(
-                f"'{argument.name}' holds the index {low if low < 0 else high}. "
-                f"Its values must be from 0 to {argument.index_limit - 1}."
+                f"'{argument.name}' holds the index {low if low < argument.index_floor else high}. "
+                f"Its values must be from {argument.index_floor} to {argument.index_limit - 1}."
             )
     return value
 

@@ -8,6 +8,7 @@ from typing import Any
 from metasched.artifact.folder import Artifact
 from metasched.artifact.kernel import Kernel
 from metasched.cpu.runtime import CpuExecutable
+from metasched.errors import UsageError
 from metasched.plugins.backend import Executable
 from metasched.plugins.registry import Registry
 
@@ -17,6 +18,8 @@ def load(path: str | os.PathLike[str], constants: Mapping[str, Any] | None = Non
 
     An artifact is native code: load only those whose maker you trust.
     """
+    if not isinstance(constants, Mapping | None):
+        raise UsageError("give the constants by name, as in constants={'w': w}.")
     artifact = Artifact.read(Path(path))
     return Kernel(artifact.name, _open(artifact), artifact.signature, constants or {})
 

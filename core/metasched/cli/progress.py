@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+import click
+
 if TYPE_CHECKING:
     from metasched.driver.tune import Progress
 
@@ -35,7 +37,7 @@ def describe(progress: Progress) -> str:
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[Progress], None]]:
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield _PlainLines()
         return
     from rich.console import Console
@@ -58,4 +60,5 @@ class _PlainLines:
     def __call__(self, progress: Progress) -> None:
         if progress.latency_s != self._latency or progress.elapsed_s > self._time + _QUIET_SECONDS:
             self._time, self._latency = progress.elapsed_s, progress.latency_s
-            print(describe(progress), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # A reader that has left is no reason to stop.
+                click.echo(describe(progress), err=True)

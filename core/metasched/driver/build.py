@@ -75,7 +75,7 @@ def build(
 
 def _picks(session: Session, store: Store, workload: Workload) -> Iterator[_Pick]:
     """Schedules to try, best first, without end."""
-    for record in store.best(workload, session.target):
+    for record in store.best(workload, session.target, limit=3):
         assert record.candidate is not None
         yield _Pick("records", record.candidate, record.latency)
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)

@@ -147,7 +147,7 @@ class _Watch:
         on_progress: Callable[[Progress], None] | None,
     ) -> None:
         self.flops = sum(task.weight * task.workload.flops for task in session.program.tasks)
-        self.final_seconds = min(1.0, 0.03 * time) if time else 0.3
+        self.final_seconds = min(1.0, 0.02 * time) if time else 0.3
         self.history: list[tuple[float, float]] = []
         self._session = session
         self._deadline = deadline
@@ -173,10 +173,10 @@ class _Watch:
 
     def _ending(self, search: Search) -> float:
         """The seconds that the final and the export will take, on the generous side."""
-        compiling = 6 * self._session.bench.compile_seconds * len(search.tasks)
+        compiling = 3 * self._session.bench.compile_seconds * len(search.tasks)
         running = sum(40 * task.best for task in search.tasks if math.isfinite(task.best))
         checking = sum(task.task.workload.nbytes for task in search.tasks) / 3e7
-        return 0.6 + 2.5 * self.final_seconds + compiling + running + checking
+        return 0.6 + 3.5 * self.final_seconds + compiling + running + checking
 
 
 def _check_budget(time: float | None, trials: int | None) -> None:

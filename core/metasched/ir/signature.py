@@ -20,8 +20,9 @@ class Argument:
     kind: Literal["input", "constant", "output"] = "input"
     is_scalar: bool = False
     """Passed by value, as a Python number."""
+    index_floor: int = 0
     index_limit: int | None = None
-    """For an input whose values index a tensor: those in [0, index_limit) are known to be safe."""
+    """For an input that indexes a tensor: values in [index_floor, index_limit) are safe."""
     limit_is_strict: bool = False
     """Values outside that range would read or write out of bounds, so calls must refuse them."""
 

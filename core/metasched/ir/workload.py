@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
 from metasched.errors import UsageError, unknown
 from metasched.ir.exprs import constant, find
-from metasched.ir.gathers import index_limit
+from metasched.ir.gathers import index_range
 from metasched.ir.signature import Argument
 
 
@@ -143,6 +144,7 @@ def _normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _arguments(func: tirx.PrimFunc, name: str) -> tuple[Argument, ...]:
     for buffer in filter(tirx.is_buffer_var, (*func.params, *func.body.block.alloc_buffers)):
         _require_static_shape(buffer, name)
+        _require_numpy_type(buffer, name)
     written = written_buffers(func.body)
     arguments: list[Argument] = []
     for param in func.params:
@@ -157,11 +159,25 @@ def _arguments(func: tirx.PrimFunc, name: str) -> tuple[Argument, ...]:
             argument = Argument(label, str(param.ty.dtype), (), is_scalar=True)
         else:
             raise UsageError(f"{name}: parameter '{label}' is neither a tensor nor a number.")
-        limit, strict = index_limit(func, param)
-        arguments.append(dataclasses.replace(argument, index_limit=limit, limit_is_strict=strict))
+        safe, strict = index_range(func, param)
+        if safe is not None:
+            argument = dataclasses.replace(
+                argument, index_floor=safe.start, index_limit=safe.stop, limit_is_strict=strict
+            )
+        arguments.append(argument)
     if not any(argument.kind == "output" for argument in arguments):
         raise UsageError(f"{name} has no output. List the result after the inputs.")
     return tuple(arguments)
+
+
+def _require_numpy_type(buffer: ir.Var, name: str) -> None:
+    try:
+        np.dtype(str(buffer.dtype))
+    except TypeError:
+        raise UsageError(
+            f"{name}: tensor '{buffer.name}' has the dtype {buffer.dtype}, which NumPy lacks. "
+            "Use a plain scalar type."
+        ) from None
 
 
 def _require_static_shape(buffer: ir.Var, name: str) -> None:

@@ -74,7 +74,7 @@ class Bench:
         results = dict(sorted(self.workers.completed(builds, COMPILING, deadline)))
         if results and all(isinstance(result, Built) for result in results.values()):
             rounds = math.ceil(len(builds) / self.workers.size)
-            self.compile_seconds += ((time.monotonic() - start) / rounds - self.compile_seconds) / 4
+            self.compile_seconds += ((time.monotonic() - start) / rounds - self.compile_seconds) / 2
         return results
 
     def check(self, workload: Workload, built: Built) -> Failure | None:
@@ -109,7 +109,7 @@ class Bench:
                 cases = self._make_cases(workload, positive=True)
             for case in cases:
                 if isinstance(case, Failure):
-                    raise UsageError(f"{workload.name} fails before any tuning. {case}")
+                    raise UsageError(f"{workload.name} fails before any tuning: {_explain(case)}")
             self._cases[workload.key] = tuple(case for case in cases if isinstance(case, Case))
         return self._cases[workload.key]
 
@@ -122,3 +122,9 @@ class Bench:
 
     def _limits(self, workload: Workload, seconds: float) -> Limits:
         return Limits(seconds, memory=Limits.memory + 16 * workload.nbytes)
+
+
+def _explain(failure: Failure) -> str:
+    if "SIGSEGV" in failure.detail:
+        return "it reads or writes outside a tensor. Check the range of each index."
+    return failure.detail

@@ -42,7 +42,10 @@ class Tolerance:
 class Expectation:
     """One output of one case."""
 
-    def __init__(self, name: str, expected: Array, tolerance: Tolerance) -> None:
+    def __init__(
+        self, name: str, expected: Array, tolerance: Tolerance, slack: Array | None = None
+    ) -> None:
+        self._slack = slack
         self._name = name
         self._tolerance = tolerance
         self._is_float = expected.dtype.kind not in "iub"
@@ -62,6 +65,8 @@ class Expectation:
         if self._is_float:
             actual = _widened(actual)
             allowed = np.minimum(self._scale * self._tolerance.relative, self._cap)
+            if self._slack is not None:
+                allowed = allowed + self._slack
             if declared_error:
                 allowed = allowed + self._scale * declared_error
             with np.errstate(invalid="ignore", over="ignore"):
@@ -70,6 +75,8 @@ class Expectation:
                 wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
         else:
             wrong = actual != expected
+            if self._slack is not None and wrong.any():  # Floats were rounded to give these.
+                wrong &= (self._slack == 0) | (np.abs(actual.astype("f8") - expected) > self._slack)
         if wrong.any():
             first = tuple(int(i) for i in np.argwhere(wrong)[0])
             raise WrongResult(

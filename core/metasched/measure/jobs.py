@@ -15,7 +15,7 @@ from metasched.ir.workload import Workload
 from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, misaligned, perturb_heap
-from metasched.measure.reference import Case, poisoned
+from metasched.measure.reference import Case, bits, poisoned
 from metasched.measure.timing import Yardstick, calls_for, quick_latency
 from metasched.plugins.backend import Executable
 
@@ -31,13 +31,13 @@ class _Fixture:
         self._poison = case.poison
         self._outputs: list[tuple[Array, Expectation]] = []
         self._inputs: list[tuple[Array, Array]] = []
-        for argument, value, original in zip(
-            workload.arguments, self.values, originals, strict=True
-        ):
+        for position, argument in enumerate(workload.arguments):
+            value, original = self.values[position], originals[position]
             if argument.kind == "output":
-                self._outputs.append((value, Expectation(argument.name, original, tolerance)))
+                expectation = Expectation(argument.name, original, tolerance, case.slack(position))
+                self._outputs.append((value, expectation))
             else:
-                self._inputs.append((_bits(value), _bits(original)))
+                self._inputs.append((bits(value), bits(original)))
 
     def check(
         self, executable: Executable, built: Built
@@ -82,6 +82,9 @@ def race(
     seconds: float,
 ) -> list[float]:
     """The median latency of each finalist, timed in turns so that noise falls on all alike."""
+    askew = _Fixture(workload, cases[0], misaligned)  # The export will demand this too.
+    for built in finalists:
+        askew.check(builder.open(built), built)
     timers = [_checked_timer(builder, workload, cases, built)[0] for built in finalists]
     calls = [calls_for(timer(1)) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
@@ -110,7 +113,3 @@ def _fixtures(
     perturb_heap()
     real, whole = cases
     return _Fixture(workload, real, place), _Fixture(workload, whole, fenced)
-
-
-def _bits(array: Array) -> Array:
-    return array.reshape(-1).view(f"u{array.itemsize}")

@@ -15,6 +15,8 @@ from metasched.measure.bench import Bench
 from metasched.measure.builder import Built
 from metasched.measure.deadline import Deadline
 
+_NEAR = 1.15
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -77,6 +79,8 @@ class LocalMeasurer(Measurer):
             )
         self._bench = bench
         self._pending: list[Request] = []
+        self._kept: dict[tuple[str, str], Built | Failure] = {}
+        """The builds that may reach the final, which then need not wait for the compiler."""
 
     @property
     def capacity(self) -> int:
@@ -96,14 +100,21 @@ class LocalMeasurer(Measurer):
                 continue
             seconds = request.seconds or bench.patience(request.workload, request.rival)
             outcome = bench.trial(request.workload, built, request.rival, seconds, deadline)
-            shutil.rmtree(built.folder)
+            if isinstance(outcome, float) and outcome < _NEAR * request.rival:
+                self._kept[request.workload.key, request.candidate.fingerprint] = built
+            else:
+                shutil.rmtree(built.folder)
             if outcome is not None:
                 yield request, outcome
 
     def race(
         self, workload: Workload, finalists: Sequence[Candidate], seconds: float
     ) -> list[float | Failure]:
-        builds = self._bench.build([(workload, c) for c in finalists], Deadline()).values()
+        keys = [(workload.key, candidate.fingerprint) for candidate in finalists]
+        missing = {key: c for key, c in zip(keys, finalists, strict=True) if key not in self._kept}
+        fresh = self._bench.build([(workload, c) for c in missing.values()], Deadline())
+        self._kept.update(zip(missing, fresh.values(), strict=True))
+        builds = [self._kept[key] for key in keys]
         runnable = [built for built in builds if isinstance(built, Built)]
         times = iter(self._race(workload, runnable, seconds))
         return [built if isinstance(built, Failure) else next(times) for built in builds]

@@ -1,27 +1,27 @@
 """Test cases: random inputs, and what the unscheduled program makes of them."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tvm import s_tir, tirx
+from tvm import ir, tirx
 
-from metasched.errors import Reject, UsageError
-from metasched.ir.arrays import aligned, empty
+from metasched.errors import UsageError
+from metasched.ir.arrays import empty
+from metasched.ir.exprs import find, is_call
 from metasched.ir.signature import Argument, Array
 from metasched.ir.workload import Workload
-from metasched.language.recorder import Block
 from metasched.language.schedule import Schedule
-from metasched.measure.builder import Builder, Built, bind
-
-HEAVY_ITERATIONS = 50_000_000
-"""From here a block takes the naive loop order so long that the reference reorders it."""
+from metasched.measure.builder import Builder, bind
+from metasched.measure.compare import Tolerance
+from metasched.measure.fence import fenced
+from metasched.measure.interchange import HEAVY_ITERATIONS, reference_program
 
 _MOSTLY = 0.9
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
+Run = Callable[..., dict[int, Array]]
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,11 @@ class Case:
             for position, argument in enumerate(arguments)
         ]
 
+    def slack(self, position: int) -> Array | None:
+        """For an output that amplifies rounding: how far each element moves with it."""
+        path = self.folder / f"{position}.npy"
+        return np.load(path) if path.exists() else None
+
 
 def make_case(
     workload: Workload, builder: Builder, number: int, folder: Path, *, positive: bool = False
@@ -81,13 +86,27 @@ def make_case(
     style = STYLES[number]
     func = reference_program(Schedule(workload, builder.target))
     built = builder.compile(workload, func, folder / "reference")
-    rng = np.random.default_rng(number)
+    executable, rng = builder.open(built), np.random.default_rng(number)
+
+    def run(values: list[Array], poison: int = style.poison) -> dict[int, Array]:
+        """The outputs, by their positions."""
+        outputs = {
+            position: poisoned(fenced(values[position]), poison)
+            for position, argument in enumerate(workload.arguments)
+            if argument.kind == "output"
+        }
+        placed = [outputs.get(position, value) for position, value in enumerate(values)]
+        call, arguments = bind(executable, built.signature, placed)
+        call(*arguments)
+        return outputs
+
     best_share, best_values = 0.0, []
     for draw in style.floats:
         values = [_value(argument, style, draw, rng, positive) for argument in workload.arguments]
-        share = _informative_share(builder, built, values)
+        outputs = run(values)
+        share = min(map(_informative_share, outputs.values()))
         if share > best_share:
-            best_share, best_values = share, values
+            best_share, best_values = share, [outputs.get(n, v) for n, v in enumerate(values)]
         if share >= _MOSTLY:
             break
     if not best_values:
@@ -95,36 +114,14 @@ def make_case(
             f"{workload.name} gives only NaN or infinity on every kind of random input, "
             "so no kernel for it can be checked."
         )
+    _require_defined_outputs(workload, best_values, style.poison, run)
+    for position, slack in _sensitivity(workload, best_values, rng, run).items():
+        # Integer results of integer inputs stay exact: their ties are what that case is for.
+        if style is STYLES[0] or best_values[position].dtype.kind not in "iub":
+            np.save(folder / f"{position}.npy", slack)
     for position, value in enumerate(best_values):
         value.tofile(folder / str(position))
     return Case(folder, style.poison)
-
-
-def reference_program(sch: Schedule) -> tirx.PrimFunc:
-    """The unscheduled program, with the loops of heavy reductions interchanged.
-
-    Each element still gets the same operations in the same order, so the results are the same to
-    the bit. Left alone, a large matmul would take longer than its whole tuning budget.
-    """
-    if isinstance(sch.func.body.block.body, tirx.For | tirx.SeqStmt | s_tir.SBlockRealize):
-        for block in sch.blocks():
-            with contextlib.suppress(Reject):
-                _interchange(sch, block)
-    return sch.func
-
-
-def _interchange(sch: Schedule, block: Block) -> None:
-    info, loops = sch.info(block), sch.axis_loops(block)
-    if not info or not loops or not info.is_reduction or info.iterations < HEAVY_ITERATIONS:
-        return
-    spatial = [axis for axis in info.spatial_axes if info.axes[axis].extent > 1]
-    if len(spatial) < 2:
-        return
-    nest = sch.loops(block)
-    if all(read.stride(spatial[-1]) in (0, 1) for read in info.reads):
-        innermost = loops[spatial[-1]]
-        sch.reorder(*(loop for loop in nest if loop is not innermost), innermost)
-    sch.parallel(loops[spatial[0]])
 
 
 def _value(
@@ -132,12 +129,12 @@ def _value(
 ) -> Array:
     dtype, shape = np.dtype(argument.dtype), argument.shape
     if argument.kind == "output":
-        return poisoned(empty(shape, dtype), style.poison)
+        return empty(shape, dtype)
     value: Array
     if dtype.kind == "b":
         value = rng.integers(0, 2, shape)
     elif argument.index_limit is not None:
-        value = rng.integers(0, argument.index_limit, shape)
+        value = rng.integers(argument.index_floor, argument.index_limit, shape)
     elif dtype.kind in "iu":
         low = 1 if positive else max(-style.integer_reach, np.iinfo(dtype).min)
         value = rng.integers(low, min(style.integer_reach, np.iinfo(dtype).max) + 1, shape)
@@ -145,7 +142,7 @@ def _value(
         value = draw(rng, shape)
         if dtype == np.float64 and style.integer_reach > 4:  # Fill the bits that float32 lacks.
             value = value * rng.uniform(1 - 1e-6, 1, shape)
-    return aligned(np.asarray(value).astype(dtype))
+    return fenced(np.asarray(value).astype(dtype))
 
 
 def poisoned(array: Array, byte: int) -> Array:
@@ -153,15 +150,59 @@ def poisoned(array: Array, byte: int) -> Array:
     return array
 
 
-def _informative_share(builder: Builder, built: Built, values: list[Array]) -> float:
-    """Run the program, and rate its outputs from 0 to 1 by how well they would show a fault."""
-    run, arguments = bind(builder.open(built), built.signature, values)
-    run(*arguments)
-    shares = []
-    for argument, value in zip(built.signature.arguments, values, strict=True):
-        if argument.kind == "output":
-            finite = value[np.isfinite(value)]
-            is_constant = finite.size > 1 and bool(np.all(finite == finite[0]))
-            is_blank = is_constant or not finite.any()
-            shares.append(finite.size / value.size * (0.5 if is_blank else 1))
-    return min(shares)
+def _informative_share(output: Array) -> float:
+    """From 0 to 1, how well this output would show a fault."""
+    finite = output[np.isfinite(output)]
+    is_constant = finite.size > 1 and bool(np.all(finite == finite[0]))
+    return finite.size / output.size * (0.5 if is_constant or not finite.any() else 1)
+
+
+def _require_defined_outputs(
+    workload: Workload, values: list[Array], poison: int, run: Run
+) -> None:
+    """Refuse a program whose results depend on what its outputs held before."""
+    outputs = [v for v, a in zip(values, workload.arguments, strict=True) if a.kind == "output"]
+    shows_poison = any(
+        (bits(v) == bits(poisoned(empty(1, v.dtype), poison))).any() for v in outputs
+    )
+    if shows_poison or workload.flops < HEAVY_ITERATIONS:
+        for position, output in run(values, 0).items():
+            if not np.array_equal(bits(output), bits(values[position])):
+                raise UsageError(
+                    f"'{workload.arguments[position].name}' is not written everywhere, or is read "
+                    "before it is written. Give every element a value, zero if need be."
+                )
+
+
+def _sensitivity(
+    workload: Workload, values: list[Array], rng: np.random.Generator, run: Run
+) -> dict[int, Array]:
+    """How far each output moves when the inputs move by as much as rounding is allowed to.
+
+    `tanh` of a long sum, say, is small where the sum's error is not. Sums alone need none of this.
+    """
+    nodes = find(workload.func.body, (ir.Call, tirx.Cast))
+    is_linear = all(
+        "float" in str(node.ty) if isinstance(node, tirx.Cast) else is_call(node, "if_then_else")
+        for node in nodes
+    )
+    relative = Tolerance.of(workload).relative
+    is_float = [a.kind != "output" and "float" in a.dtype for a in workload.arguments]
+    slack: dict[int, Array] = {}
+    for _ in range(0 if is_linear or not relative or not any(is_float) else 2):
+        noise = [relative * rng.choice([-1, 1], value.shape) for value in values]
+        for sign in (1, -1):
+            moved = [
+                np.asarray(value * (1 + sign * change)).astype(value.dtype) if is_moved else value
+                for value, change, is_moved in zip(values, noise, is_float, strict=True)
+            ]
+            for position, output in run(moved).items():
+                with np.errstate(invalid="ignore"):
+                    shift = np.abs(output.astype("f8") - values[position].astype("f8"))
+                shift = np.nan_to_num(shift, nan=0, posinf=0)
+                slack[position] = np.maximum(slack.get(position, shift), shift)
+    return slack
+
+
+def bits(array: Array) -> Array:
+    return array.reshape(-1).view(f"u{array.itemsize}")

@@ -7,8 +7,9 @@ from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate, Trial
 from metasched.search.strategy import Strategy
 
-_MIN_TRIALS = 6
-"""Until this many have succeeded there is nothing to learn from, and all picks are random."""
+_MIN_TRIALS = 12
+"""Until this many have succeeded there is too little to learn from."""
+_SWITCH = 6
 _RANDOM_SHARE = 0.1
 _ELITE = 8
 _CHAINS_PER_PICK = 1.5
@@ -44,6 +45,13 @@ class Evolution(Strategy):
         )
         free = [d for d in default.decisions if d.choices > 1] if default else []
         sites = [d.site for d in free[:3] for _ in range(min(d.choices - 1, 3))]
+        if len(measured) > 1:  # Second, the later ones that are switches rather than sizes.
+            sites = [
+                d.site
+                for d in free[3:]
+                if d.choices <= _SWITCH
+                for _ in range(min(d.choices - 1, 2))
+            ]
         moves = [Recipe(state.rng.getrandbits(32), mutate=frozenset([site])) for site in sites]
         return moves + [state.random_recipe(explore=0.3) for _ in range(count)]
 

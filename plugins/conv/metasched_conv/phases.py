@@ -61,10 +61,16 @@ def by_phases(
     name = str(info.node.name_hint)
     result = rewriter.buffer(f"{name}_phases", [a.extent for a in spatial], info.write.dtype)
     at = [axis.var for axis in spatial]
+    # Where a phase has fewer taps, an infinite input must not meet the zero that fills the gap.
+    uneven = [
+        info.axes[x.window.tap] for x in lattices if info.axes[x.window.tap].extent % x.stride
+    ]
+    exists = [_exists(axis, taps[axis]) for axis in uneven]
+    term = _or_zero(exists, data * weight) if exists else data * weight
     rewriter.block(
         rewriter.unused_name(f"{name}_phases"),
         [*spatial, *(axes[axis] for axis in info.reduction_axes)],
-        tirx.BufferStore(result, result[tuple(at)] + data * weight, at),
+        tirx.BufferStore(result, result[tuple(at)] + term, at),
         tirx.BufferStore(result, info.node.init.value, at),
     )
     source = [info.axes[p].var % lattice.stride for p, lattice in by_position.items()]
@@ -116,7 +122,7 @@ def _sampled_input(
 def _phase_weights(rewriter: Rewriter, load: Any, taps: dict[Axis, Any], axes: list[Axis]) -> Any:
     """A load from the weights as rearranged by phase, with zeros where a phase has fewer taps."""
     moved = substitute(load, {axis.var: tap for axis, tap in taps.items()})
-    exists = [tirx.And(tap >= 0, tap < axis.extent) for axis, tap in taps.items()]
+    exists = [_exists(axis, tap) for axis, tap in taps.items()]
     used = set(find([moved, exists], ir.Var))
     dims = sorted(
         (a for a in axes if a.var in used),
@@ -133,6 +139,10 @@ def _phase_weights(rewriter: Rewriter, load: Any, taps: dict[Axis, Any], axes: l
         ),
     )
     return weights[tuple(variables)]
+
+
+def _exists(axis: Axis, tap: Any) -> Any:
+    return tirx.And(tap >= 0, tap < axis.extent)
 
 
 def _with_load(factor: Any, load: Any) -> Any:

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 from tvm import te, tirx, topi
 
@@ -47,6 +48,15 @@ def test_a_transposed_convolution_skips_its_zeros(definition):
     alone = metasched.Space("alone", "cpu", (testing.load_space("cpu").library["skip-zeros"](),))
     assert products(testing.draw(definition, alone)) < 0.7 * products(naive)
     testing.assert_conforms(definition, samples=3)
+
+
+def test_an_infinite_input_reaches_only_the_outputs_that_depend_on_it(tmp_path):
+    spec = "conv2d_transpose:h=4,w=4,ci=4,co=16,k=3,stride=2,pad=1"
+    assert metasched.build(spec, output=tmp_path / "out").sources == ["defaults"]
+    x = np.ones((1, 4, 4, 4), "f")
+    x[0, 1, 1, 0] = np.inf
+    y = metasched.load(tmp_path / "out")(x, np.ones((3, 3, 4, 16), "f"))
+    assert (np.isinf(y).sum(), np.isnan(y).sum()) == (9 * 16, 0)
 
 
 def winograd_sites(spec, constants=("w",), space="cpu"):

@@ -8,6 +8,7 @@ from tvm import ir, tirx
 from metasched import Block, BlockInfo, Rule, Schedule, find, is_call
 
 from . import functions as vector
+from .steps import reaches_a_step
 
 Function = Literal["exp", "erf", "tanh", "sigmoid"]
 
@@ -31,7 +32,9 @@ class FastMath(Rule):
 
         def replace(node: Any) -> Any:
             nonlocal replaced
-            faster = self._faster(node, info) if str(node.ty) == "float32" else None
+            faster = (
+                self._faster(node, info, sch.workload.func) if str(node.ty) == "float32" else None
+            )
             replaced += faster is not None
             return node if faster is None else faster
 
@@ -43,12 +46,19 @@ class FastMath(Rule):
             sch.rewrite(sch.func.with_body(tvm_ffi.structural_map(sch.func.body, swap)))
             sch.declare_error(replaced * vector.RELATIVE_ERROR)
 
-    def _faster(self, node: Any, info: BlockInfo) -> Any:
+    def _faster(self, node: Any, info: BlockInfo, program: tirx.PrimFunc) -> Any:
         if isinstance(node, tirx.Div):
             pays = self.reciprocals and not info.is_reduction and _is_shared(node.b, info)
-            return vector.divide(node.a, node.b) if pays else None
+            is_safe = pays and not reaches_a_step(program, _is_float_division)
+            return vector.divide(node.a, node.b) if is_safe else None
         name = next((name for name in self.functions if is_call(node, name)), None)
-        return None if name is None else getattr(vector, name)(node.args[0])
+        if name is None or reaches_a_step(program, lambda other: is_call(other, name)):
+            return None
+        return getattr(vector, name)(node.args[0])
+
+
+def _is_float_division(node: Any) -> bool:
+    return isinstance(node, tirx.Div) and "float" in str(node.ty)
 
 
 def _is_shared(divisor: Any, info: BlockInfo) -> bool:

@@ -87,6 +87,15 @@ def test_division_by_a_shared_divisor_over_the_whole_range(tmp_path):
     assert_within_bound(load([x, d, quotients], tmp_path)(values, values), exact)
 
 
+def test_a_result_that_is_rounded_later_stays_exact(tmp_path):
+    x = te.placeholder((64,), name="x")
+    shares = te.compute((64,), lambda i: x[i] / 41.0)
+    buckets = te.compute((64,), lambda i: shares[i].astype("int32"))
+    _, whole = load([x, shares, buckets], tmp_path)(np.arange(64, dtype="f") * 41)
+    np.testing.assert_array_equal(whole, np.arange(64))
+    assert "sigmoid" in calls(testing.draw(elementwise(lambda v: te.round(te.sigmoid(v) * 255))))
+
+
 def test_other_types_and_functions_are_left_alone():
     assert "exp" in calls(testing.draw(elementwise(te.exp, dtype="float64")))
     assert testing.draw(elementwise(te.log)).trace().error == 0

@@ -4,12 +4,15 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedule
+from tvm import ir
+
+from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedule, find, is_call
 
 _ROOT, _INLINE = -1, -2
 _MAX_REPEATS = 8.0
 _CHEAP_REPEATS = 1.5
 _MIN_WORK = 256
+_FEW_USES = 12
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,10 @@ class ComputeLocation(Rule):
         depth = _default(sites, info, is_tiled=is_tiled)
         if not sch.plan_of(block):  # Partial results always belong next to what folds them.
             weights = {n: site.repeats**-2 for n, site in enumerate(sites)} | {_ROOT: 0.5}
-            weights[depth] *= 4
             if is_tiled and not info.is_costly:
                 weights[_INLINE] = 0.5
+                depth = _INLINE if _is_better_inlined(sch, info, consumers) else depth
+            weights[depth] *= 4
             depth = sch.sample("depth", Choice(weights, weights.values(), default=depth))
         with contextlib.suppress(Reject):  # TVM refuses some dataflow. The root is always right.
             if depth == _INLINE:
@@ -51,6 +55,16 @@ class ComputeLocation(Rule):
             elif depth != _ROOT:
                 sch.compute_at(block, sites[depth].loop)
                 sch.set_scope(block, 0, "local")
+
+
+def _is_better_inlined(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> bool:
+    """Whether a pass of its own would cost as much as the consumers' work, and no lane branches."""
+    work = sum(info.iterations for info in map(sch.info, consumers) if info)
+    tests = [
+        call.args[0] for call in find(producer.node.body, ir.Call) if is_call(call, "if_then_else")
+    ]
+    is_uniform = not producer.axes or producer.axes[-1].var not in set(find(tests, ir.Var))
+    return is_uniform and work < _FEW_USES * producer.iterations
 
 
 def _is_tiled(sch: Schedule, block: Block) -> bool:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from metasched import Block, Choice, CpuTarget, Role, Rule, Schedule, Tiling
+from metasched import Block, BlockInfo, Choice, CpuTarget, Role, Rule, Schedule, Tiling
 
 from .blocking import Blocking, Sharing
 from .levels import split_into_levels
@@ -53,8 +53,7 @@ class MultiLevelTiling(Rule):
             default = (count // inner, *[1] * (parts - 2), inner) if parts > 1 else (count,)
             factors = sch.sample(f"axis{axis}", Tiling(count, default, spread=self.spread))
             tiles.append(factors if is_reduction else (*factors, register_tile[axis]))
-        order = sorted(range(len(tiles)), key=lambda axis: axis == vector_axis)
-        sch.claim(block, tiles, order=order, vector_axis=vector_axis)
+        sch.claim(block, tiles, order=_order(info, vector_axis), vector_axis=vector_axis)
 
     def tile(self, sch: Schedule, block: Block) -> None:
         plan = sch.own_plan(block)
@@ -73,3 +72,13 @@ class MultiLevelTiling(Rule):
         plan.roles[Role.REDUCTION] = reducing
         plan.roles[Role.ROW] = levels[-1][:rows]
         plan.roles[Role.LANE] = levels[-1][rows:]
+
+
+def _order(info: BlockInfo, vector_axis: int) -> list[int]:
+    """As written, but with the vector axis innermost, and a window's taps outside other sums.
+
+    Neighbouring taps read the same elements, which LLVM would keep in registers until they spill.
+    """
+    shared = [axes for read in info.reads for axes in read.dim_axes if len(axes) > 1]
+    taps = set(info.reduction_axes).intersection(frozenset().union(*shared))
+    return sorted(range(len(info.axes)), key=lambda axis: (axis == vector_axis, axis not in taps))

@@ -15,6 +15,8 @@ _PORTS = 2  # Multiply-adds, and loads, that start in one cycle.
 _LATENCY = 4
 # Even where the ports keep up, each scalar or vector load is a chance to wait for a cache.
 _LOAD_COSTS = (0.11, 0.17)
+_SHORT_SUM = 9
+_STRAIGHT_LINE = 128
 _MAX_VECTORS = 8
 _SHARPNESS = 24
 
@@ -25,6 +27,7 @@ class Geometry:
 
     extents: tuple[int, ...]
     row_axes: tuple[int, ...]
+    reduction_axes: tuple[int, ...]
     vector_axis: int
     operands: tuple[frozenset[int], ...]
     """The axes that move each operand within a tile."""
@@ -47,6 +50,7 @@ class Geometry:
         return cls(
             extents=extents,
             row_axes=tuple(a for a in info.spatial_axes if a != vector_axis and extents[a] > 1),
+            reduction_axes=info.reduction_axes,
             vector_axis=vector_axis,
             operands=tuple(frozenset(a for a in r.axes if r.stride(a)) for r in info.reads),
             period=math.gcd(*periods) if periods else None,
@@ -120,5 +124,8 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     if all(is_vector) and width < geometry.extents[geometry.vector_axis]:
         # Every operand streams from memory, which is fastest in long runs.
         useful *= 1 - 0.2 / counts[geometry.vector_axis]
+    terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
+    if terms <= _SHORT_SUM and accumulators * terms > _STRAIGHT_LINE:
+        useful *= 0.7  # A smaller tile could do its whole sum without a loop.
     # Rows that lie next to each other share cache lines and pages.
     return useful / cycles * 0.98 ** sum(tile[axis] > 1 for axis in geometry.row_axes[:-1])
