@@ -54,3 +54,27 @@ class CpuTarget(Target):
     def lanes(self, dtype: str) -> int:
         """How many elements of `dtype` one vector register holds."""
         return self.vector_bits // (8 * np.dtype(dtype).itemsize)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuTarget(Target):
+    """A GPU: blocks of threads, which run in warps and share a small memory."""
+
+    multiprocessors: int
+    """How many blocks it takes to occupy a large device of this architecture."""
+    max_shared_bytes: int
+    """For one block, the scopes `shared` and `shared.dyn` together."""
+    max_static_shared_bytes: int = 48 << 10
+    """For one block, the scope `shared`."""
+    warp_size: int = 32
+    max_block_threads: int = 1024
+    block_registers: int = 64 << 10
+    max_thread_registers: int = 255
+    matrix_types: tuple[str, ...] = ()
+    """The operand types that its matrix units multiply."""
+
+    def thread_registers(self, threads: int) -> int:
+        """How many 32-bit registers each thread may have, in a block of `threads`."""
+        group = 4 * self.warp_size  # Registers are dealt to four warps at a time, in eights.
+        share = self.block_registers // (-(-threads // group) * group) // 8 * 8
+        return min(self.max_thread_registers, share)
