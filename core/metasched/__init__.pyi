@@ -21,6 +21,8 @@ from .ir.blocks import Access as Access
 from .ir.blocks import Axis as Axis
 from .ir.blocks import BlockInfo as BlockInfo
 from .ir.building import Rewriter as Rewriter
+from .ir.contraction import Contraction as Contraction
+from .ir.contraction import Operand as Operand
 from .ir.exprs import constant as constant
 from .ir.exprs import evaluate as evaluate
 from .ir.exprs import find as find
@@ -34,6 +36,7 @@ from .ir.signature import Signature as Signature
 from .ir.staging import Staged as Staged
 from .ir.staging import stage as stage
 from .ir.target import CpuTarget as CpuTarget
+from .ir.target import GpuTarget as GpuTarget
 from .ir.target import Target as Target
 from .ir.workload import Workload as Workload
 from .language.distributions import Choice as Choice

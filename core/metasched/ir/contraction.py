@@ -1,0 +1,95 @@
+"""Recognising a block as a matrix product, from the way that its axes index its operands."""
+
+import math
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from metasched.ir.blocks import Access, BlockInfo
+from metasched.ir.exprs import find
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """One factor of the product, as it is before any cast to the type of the sum."""
+
+    value: ir.Expr
+    """A load, or whatever has been inlined in its place, such as padding."""
+    reads: tuple[Access, ...]
+    axes: frozenset[int]
+
+    @property
+    def dtype(self) -> str:
+        return str(self.value.ty.dtype)
+
+    def is_contiguous_along(self, axes: tuple[int, ...]) -> bool:
+        return any(read.stride(axis) == 1 for read in self.reads for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """result[batch, rows, columns] = sum(left[batch, rows, depth] * right[batch, depth, columns])
+
+    Each of the four is a group of the block's axes, and may be empty. How the operands are indexed
+    does not matter, so a convolution is one: its pixels are the rows, and its window is in the depth.
+    """
+
+    info: BlockInfo
+    left: Operand
+    right: Operand
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+
+    @classmethod
+    def of(cls, info: BlockInfo | None) -> "Contraction | None":
+        """None unless the block sums products of two operands, from zero.
+
+        The operand that moves along the result's last axis is the right one.
+        """
+        factors = _factors(info) if info and info.is_reduction else None
+        if info is None or factors is None:
+            return None
+        left, right = (_operand(info, factor) for factor in factors)
+        spatial = info.spatial_axes
+        if not left.reads or not right.reads or None in map(info.write.dim_of, spatial):
+            return None
+        unshared = [axis for axis in spatial if (axis in left.axes) != (axis in right.axes)]
+        if unshared and max(unshared, key=lambda axis: info.write.dim_of(axis) or 0) in left.axes:
+            left, right = right, left
+        batch = tuple(axis for axis in spatial if axis in left.axes & right.axes)
+        columns = tuple(axis for axis in spatial if axis in right.axes - left.axes)
+        rows = tuple(axis for axis in spatial if axis not in right.axes)
+        return cls(info, left, right, batch, rows, columns, info.reduction_axes)
+
+    @property
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        return self.batch, self.rows, self.columns, self.depth
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of values in each of the `groups`."""
+        axes = self.info.axes
+        return tuple(math.prod(axes[axis].extent for axis in group) for group in self.groups)
+
+
+def _factors(info: BlockInfo) -> tuple[ir.Expr, ir.Expr] | None:
+    init, update = info.node.init, info.node.body.value
+    if not isinstance(init, tirx.BufferStore) or not isinstance(update, tirx.Add):
+        return None
+    if not isinstance(init.value, tirx.IntImm | tirx.FloatImm) or init.value.value != 0:
+        return None
+    for total, term in ((update.a, update.b), (update.b, update.a)):
+        is_total = isinstance(total, ir.TensorLoad) and total.source.same_as(info.write.buffer)
+        if is_total and isinstance(term, tirx.Mul) and info.write.buffer not in find(term, ir.Var):
+            return term.a, term.b
+    return None
+
+
+def _operand(info: BlockInfo, factor: ir.Expr) -> Operand:
+    value = factor.value if isinstance(factor, tirx.Cast) else factor
+    used = set(find(value, ir.Var))
+    reads = (Access(x.source, tuple(x.indices), info.axes) for x in find(value, ir.TensorLoad))
+    axes = frozenset(position for position, axis in enumerate(info.axes) if axis.var in used)
+    return Operand(value, tuple(reads), axes)
