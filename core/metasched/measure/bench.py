@@ -121,7 +121,9 @@ class Bench:
         return self.workers.map(draws, dataclasses.replace(limits, on_error="compile"))
 
     def _limits(self, workload: Workload, seconds: float) -> Limits:
-        return Limits(seconds, memory=Limits.memory + 16 * workload.nbytes)
+        backend = self.builder.backend
+        memory = Limits.memory + 16 * workload.nbytes + backend.runtime_bytes
+        return Limits(seconds + backend.startup_seconds, memory)
 
 
 def _explain(failure: Failure) -> str:

@@ -48,6 +48,10 @@ class Backend(ABC):
     name: ClassVar[str]
     source_suffix: ClassVar[str]
     """The file suffix for what `source` gives."""
+    startup_seconds: ClassVar[float] = 0.0
+    """How long a worker may take to open the device, on top of a kernel's own deadline."""
+    runtime_bytes: ClassVar[int] = 0
+    """How much memory the device's runtime may map, on top of a kernel's own limit."""
 
     @abstractmethod
     def target(self, arch: str | None, threads: int | None) -> Target:
