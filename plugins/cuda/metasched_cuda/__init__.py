@@ -1,1 +1,22 @@
-"""CUDA support for metasched: code generation, an nvcc driver and a CPU emulator."""
+"""CUDA support for metasched: a back end, an emulator that runs on the CPU, and the last rules."""
+
+import click
+
+from metasched import Backend, Rule, hookimpl
+
+from .backend import CudaBackend
+from .binding import BindThreads
+from .limits import GpuLimits
+from .unroll import GpuUnroll
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [BindThreads, GpuUnroll, GpuLimits]
+
+
+@hookimpl
+def metasched_backends() -> list[Backend]:
+    return [CudaBackend()]

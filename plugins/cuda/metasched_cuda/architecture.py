@@ -1,9 +1,52 @@
 """What differs between GPU architectures."""
 
 import re
+from dataclasses import dataclass
 
-_MAX_SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-_SHARED_KIB_EVERYWHERE = 48
+from metasched import GpuTarget, UsageError
+
+_TURING = ("float16", "int8", "uint8")
+_AMPERE = (*_TURING, "bfloat16")
+
+# Multiprocessors of a large device, KiB of shared memory that a block may ask for, WMMA's types.
+_ARCHITECTURES = {
+    "sm_70": (80, 96, ("float16",)),
+    "sm_75": (40, 64, _TURING),
+    "sm_80": (108, 163, _AMPERE),
+    "sm_86": (84, 99, _AMPERE),
+    "sm_87": (16, 163, _AMPERE),
+    "sm_89": (128, 99, _AMPERE),
+    "sm_90": (132, 227, _AMPERE),
+    "sm_100": (148, 227, _AMPERE),
+    "sm_120": (170, 99, _AMPERE),
+}
+UNNAMED_DEVICE = "unnamed"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaTarget(GpuTarget):
+    kind: str = "cuda"
+    is_emulated: bool = False
+    """Its code runs on the CPU, where it can be checked and cannot be timed."""
+
+    def __str__(self) -> str:
+        return super().__str__() + " (emulated on the CPU)" * self.is_emulated
+
+
+def describe(arch: str, device: str = UNNAMED_DEVICE) -> CudaTarget:
+    if arch not in _ARCHITECTURES:
+        raise UsageError(
+            f"--target: unknown CUDA architecture '{arch}'. "
+            f"Choose from: {', '.join(_ARCHITECTURES)}."
+        )
+    multiprocessors, shared_kib, matrix_types = _ARCHITECTURES[arch]
+    return CudaTarget(
+        arch=arch,
+        device=device,
+        multiprocessors=multiprocessors,
+        max_shared_bytes=shared_kib << 10,
+        matrix_types=matrix_types,
+    )
 
 
 def compute_capability(arch: str) -> tuple[int, int]:
@@ -16,5 +59,4 @@ def compute_capability(arch: str) -> tuple[int, int]:
 
 def max_shared_bytes(arch: str) -> int:
     """Return the static plus dynamic shared memory that a block may use once it has opted in."""
-    major, minor = compute_capability(arch)
-    return 1024 * _MAX_SHARED_KIB.get(10 * major + minor, _SHARED_KIB_EVERYWHERE)
+    return describe(arch.rstrip("af")).max_shared_bytes

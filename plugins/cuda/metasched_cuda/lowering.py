@@ -5,6 +5,7 @@ allocates and launches. We keep the kernels' source and read the host function a
 """
 
 import math
+import re
 from typing import Any
 
 import tvm
@@ -70,7 +71,8 @@ def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModu
             source = codegen_build(finalize_device()(kernels), target).inspect_source()
     except (RuntimeError, ValueError, TypeError) as error:
         raise LoweringError(f"TVM cannot generate CUDA for this schedule: {error}") from error
-    return mod, str(source)
+    # Unless told that one block at a time will do, ptxas spills a few registers to fit more.
+    return mod, re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", str(source))
 
 
 def _is_call(node: Any, op: str) -> bool:

@@ -37,14 +37,22 @@ def find_nvcc() -> Path | None:
     return None if found is None else Path(found).absolute()
 
 
+def require_nvcc() -> Path:
+    if (found := find_nvcc()) is None:
+        raise CompilerNotFoundError(
+            "nvcc is not on PATH or under CUDA_HOME. Install the CUDA toolkit, which needs no GPU."
+        )
+    return found
+
+
 def compile_library(
     source: str, arch: str, output: Path, *, timeout_s: float = DEFAULT_TIMEOUT_S
-) -> Path:
+) -> dict[str, KernelResources]:
     """Write a shared library for `Library` to `output`. To run, it needs only the GPU driver."""
-    options = ["-shared", "-Xcompiler=-fPIC", "-cudart=static"]
-    image, _ = _compile(source, arch, options, timeout_s)
+    options = ["-shared", "-Xcompiler=-fPIC", "-cudart=static", "-Xptxas=-v"]
+    image, log = _compile(source, arch, options, timeout_s)
     output.write_bytes(image)
-    return output
+    return parse_resources(log)
 
 
 def compile_ptx(source: str, arch: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> str:
@@ -88,9 +96,7 @@ def _resources(kernel: str, report: str) -> KernelResources:
 
 
 def _compile(source: str, arch: str, options: list[str], timeout_s: float) -> tuple[bytes, str]:
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise CompilerNotFoundError("nvcc is not on PATH or under CUDA_HOME")
+    nvcc = require_nvcc()
     with tempfile.TemporaryDirectory(prefix="metasched-nvcc-") as name:
         directory = Path(name)
         (directory / "program.cu").write_text(source)

@@ -63,7 +63,8 @@ def test_shared_library_loads_without_a_gpu(tmp_path):
     # Math on halves has to get through nvcc's host pass too, which PTX and cubins skip.
     mod = two_kernels()
     mod.update(elementwise(many_functions, "float16", lanes=2, name="prepare"))
-    path = nvcc.compile_library(render(lower(mod, "sm_90")), "sm_90", tmp_path / "program.so")
+    path = tmp_path / "program.so"
+    assert len(nvcc.compile_library(render(lower(mod, "sm_90")), "sm_90", path)) == 3
     with Library(path) as library:
         assert [parameter["name"] for parameter in library.signatures["run"]] == ["x", "scale", "y"]
         if library.device_count() == 0:

@@ -2,6 +2,7 @@
 
 from metasched import Rule, hookimpl
 
+from .cross_thread import CrossThreadReduction
 from .vector import VectorReduction
 
 METASCHED_API = 1
@@ -9,4 +10,4 @@ METASCHED_API = 1
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [VectorReduction]
+    return [VectorReduction, CrossThreadReduction]

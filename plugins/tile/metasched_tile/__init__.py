@@ -3,11 +3,13 @@
 from metasched import Rule, hookimpl
 
 from .cache_write import CacheWrite
+from .gpu_tiling import GpuTiling
 from .multi_level import MultiLevelTiling
+from .shared_staging import StageShared
 
 METASCHED_API = 1
 
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [MultiLevelTiling, CacheWrite]
+    return [MultiLevelTiling, CacheWrite, GpuTiling, StageShared]

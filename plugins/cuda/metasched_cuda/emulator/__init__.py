@@ -22,6 +22,6 @@ and WMMA other than 16x16x16 into float or int. Floating-point results can diffe
 the last bits, and a float outside an integer type's range does not saturate when cast to it.
 """
 
-from .compiler import compile_library, load
+from .compiler import compile_library, load, require_compiler
 
-__all__ = ["compile_library", "load"]
+__all__ = ["compile_library", "load", "require_compiler"]

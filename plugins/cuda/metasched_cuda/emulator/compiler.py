@@ -63,7 +63,7 @@ def compile_library(
     with tempfile.TemporaryDirectory(prefix="metasched-emulator-") as name:
         directory = Path(name)
         (directory / "program.cu").write_text(f"{_redirect_shared(source)}\n{device}\n")
-        command: list[str | Path] = [_compiler(), *_KERNEL_FLAGS, f"-I{_INCLUDE}"]
+        command: list[str | Path] = [require_compiler(), *_KERNEL_FLAGS, f"-I{_INCLUDE}"]
         command += ["-include", runtime / "prelude.h", "-xc++", "program.cu", "-xnone"]
         # The default libraries would bring in the sanitizers' own runtimes.
         command += ["-shared", "-nodefaultlibs", runtime / "runtime.so", "-lm", "-lc", "-lgcc"]
@@ -82,16 +82,16 @@ def _redirect_shared(source: str) -> str:
     )
 
 
-def _compiler() -> Path:
+def require_compiler() -> Path:
     found = shutil.which("g++")
     if found is None:
-        raise CompilerNotFoundError("the CUDA emulator needs g++ 12 or later on PATH")
+        raise CompilerNotFoundError("the CUDA emulator needs g++ 12 or later on PATH. Install it.")
     return Path(found).absolute()
 
 
 @functools.cache
 def _runtime_key() -> str:
-    version = run_compiler([_compiler(), "-v"], Path(tempfile.gettempdir()))
+    version = run_compiler([require_compiler(), "-v"], Path(tempfile.gettempdir()))
     digest = hashlib.sha256(repr((version, _RUNTIME_FLAGS, _KERNEL_FLAGS)).encode())
     for path in sorted([*_INCLUDE.iterdir(), *_RUNTIME.iterdir()]):
         digest.update(path.name.encode() + path.read_bytes())
@@ -117,7 +117,7 @@ def _cached_runtime() -> Path:
 
 def _build_runtime(directory: Path) -> None:
     directory.mkdir()
-    compiler = [str(_compiler()), f"-I{_INCLUDE}"]
+    compiler = [str(require_compiler()), f"-I{_INCLUDE}"]
     sources = sorted(map(str, _RUNTIME.glob("*.cc")))
     run_compiler([*compiler, *_RUNTIME_FLAGS, "-shared", *sources, "-o", "runtime.so"], directory)
     (directory / "prelude.h").write_text("#include <cuda_runtime.h>\n#include <mma.h>\n")

@@ -1,0 +1,127 @@
+"""The `cuda` back end."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from metasched import (
+    ArtifactError,
+    Backend,
+    Executable,
+    MetaschedError,
+    Reject,
+    Signature,
+    Staged,
+    Target,
+    UsageError,
+)
+
+from . import driver, emulator, nvcc
+from .architecture import UNNAMED_DEVICE, CudaTarget, compute_capability, describe
+from .executable import CudaExecutable
+from .host import render
+from .lowering import LoweringError, UnboundLoopError, lower
+from .program import Program
+from .toolchain import CompileError, CompilerNotFoundError
+
+LIBRARY = "kernel.so"
+SOURCE = "kernel.cu"
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+    source_suffix = ".cu"
+    startup_seconds = 15.0  # A fresh worker has to make a context.
+    runtime_bytes = 1 << 40  # The driver maps far more than it touches, so no limit is useful.
+
+    def target(self, arch: str | None, threads: int | None) -> CudaTarget:
+        """`sm_90`, or `sm_90@NAME` for the records of a GPU that is elsewhere."""
+        gpu = driver.local_gpu()
+        if arch is not None:
+            arch, _, name = arch.partition("@")
+            return describe(arch, name or (gpu.name if gpu and gpu.arch == arch else UNNAMED_DEVICE))
+        if gpu is None:
+            raise UsageError(
+                "this machine has no GPU to take the architecture from. "
+                "Name one, as in --target cuda:sm_90."
+            )
+        return describe(gpu.arch, gpu.name)
+
+    def require_toolchain(self, target: Target) -> None:
+        try:
+            (emulator.require_compiler if _cuda(target).is_emulated else nvcc.require_nvcc)()
+        except CompilerNotFoundError as error:
+            raise UsageError(str(error)) from None
+
+    def obstacle(self, target: Target) -> str | None:
+        gpu = driver.local_gpu()
+        if _cuda(target).is_emulated:
+            return "the emulator checks results and cannot time them"
+        if gpu is None:
+            return "this machine has no GPU ('metasched bundle' measures on one that has)"
+        if gpu != (target.arch, target.device):
+            return f"this machine's GPU is another: {gpu.name} (cuda:{gpu.arch})"
+        return None
+
+    def stand_in(self, target: Target) -> Target:
+        return dataclasses.replace(_cuda(target), is_emulated=True)
+
+    def source(self, staged: Staged, target: Target) -> str:
+        return render(_lower(staged, target))
+
+    def build(self, staged: Staged, target: Target, folder: Path) -> None:
+        program = _lower(staged, target)
+        source = render(program)
+        (folder / SOURCE).write_text(source)
+        try:
+            if _cuda(target).is_emulated:
+                emulator.compile_library(source, target.arch, folder / LIBRARY)
+            else:
+                kernels = nvcc.compile_library(source, target.arch, folder / LIBRARY)
+                require_fit(program, kernels, _cuda(target))
+        except CompileError as error:
+            raise MetaschedError(str(error)) from None
+
+    def open(
+        self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
+    ) -> Executable:
+        if not target["is_emulated"]:
+            gpu, arch = driver.local_gpu(), target["arch"]
+            # nvcc embeds PTX, which the driver compiles for a later architecture.
+            if gpu is None or compute_capability(gpu.arch) < compute_capability(arch):
+                found = f"{gpu.name} (cuda:{gpu.arch})" if gpu else "no GPU"
+                raise ArtifactError(
+                    f"this kernel is for cuda:{arch}, and this machine has {found}. "
+                    "Load it on a machine with that GPU."
+                )
+            driver.hold_context()
+        return CudaExecutable(files[LIBRARY], signature)
+
+
+def require_fit(
+    program: Program, kernels: Mapping[str, nvcc.KernelResources], target: CudaTarget
+) -> None:
+    """Raise `Reject` if what ptxas made spills, or could not be launched."""
+    for launch in (launch for function in program.functions for launch in function.launches):
+        used, (x, y, z) = kernels[launch.kernel], launch.block
+        if used.spill_store_bytes:
+            raise Reject("nvcc: a kernel spills registers")
+        if used.registers > target.thread_registers(x * y * z):
+            raise Reject("nvcc: a block needs more registers than there are")
+        if used.static_shared_bytes + launch.dynamic_shared_bytes > target.max_shared_bytes:
+            raise Reject("nvcc: a block needs more shared memory than there is")
+
+
+def _lower(staged: Staged, target: Target) -> Program:
+    try:
+        return lower(staged.module, target.arch)
+    except UnboundLoopError:
+        raise Reject("part of the program is bound to no thread: use bind-threads") from None
+    except LoweringError as error:
+        raise MetaschedError(str(error)) from None
+
+
+def _cuda(target: Target) -> CudaTarget:
+    assert isinstance(target, CudaTarget)
+    return target

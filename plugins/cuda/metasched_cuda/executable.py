@@ -1,0 +1,84 @@
+"""A built CUDA program, called on arrays in host memory."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metasched import Argument, Array, Executable, Signature
+
+from .library import DeviceBuffer, Library
+
+
+class CudaExecutable(Executable):
+    def __init__(self, path: Path, signature: Signature) -> None:
+        self.library = Library(path)
+        self.signature = signature
+        weakref.finalize(self, self.library.close).atexit = False
+
+    def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
+        library, signature = self.library, self.signature
+        given = [library.upload(_bytes(constant)) for constant in constants]
+        packed = [library.allocate(argument.nbytes) for argument in signature.packed]
+        if packed:
+            library.call("prepare", [*given, *packed])
+        kept = [given[position] for position in signature.kept]
+        for buffer in set(given).difference(kept):
+            library.free(buffer)
+        return _Run(self, [*kept, *packed])
+
+    def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
+        """Times with CUDA events, which leaves the copies out."""
+        assert isinstance(run, _Run)
+        arguments = run.upload(values)
+
+        def time_calls(calls: int) -> float:
+            seconds = calls * self.library.time("run", arguments, calls)
+            run.download(values)  # What the timed calls wrote is checked too.
+            return seconds
+
+        return time_calls
+
+
+class _Run:
+    """`run(*inputs, *outputs)`, with a buffer on the device for each."""
+
+    def __init__(self, executable: CudaExecutable, constants: list[DeviceBuffer]) -> None:
+        self._executable = executable  # The library closes when this goes.
+        self._library = executable.library
+        self._constants = constants
+        self._arguments = (*executable.signature.inputs, *executable.signature.outputs)
+        self._buffers = [
+            None if argument.is_scalar else self._library.allocate(argument.nbytes)
+            for argument in self._arguments
+        ]
+
+    def __call__(self, *values: Any) -> None:
+        self._library.call("run", self.upload(values))
+        self.download(values)
+
+    def upload(self, values: Sequence[Any]) -> list[DeviceBuffer | float]:
+        """Outputs go up too, so that a check sees which elements the kernel never wrote."""
+        on_device: list[DeviceBuffer | float] = [*self._constants]
+        for argument, buffer, value in zip(self._arguments, self._buffers, values, strict=True):
+            if buffer is not None:
+                _require_match(argument, value)
+            on_device.append(self._library.upload(_bytes(value), buffer) if buffer else value)
+        return on_device
+
+    def download(self, values: Sequence[Any]) -> None:
+        for argument, buffer, value in zip(self._arguments, self._buffers, values, strict=True):
+            if buffer is not None and argument.kind == "output":
+                self._library.download(buffer, _bytes(value))
+
+
+def _require_match(argument: Argument, value: Any) -> None:
+    is_plain = isinstance(value, np.ndarray) and value.flags.c_contiguous
+    if not is_plain or value.shape != argument.shape or value.dtype != np.dtype(argument.dtype):
+        raise TypeError(f"expected a contiguous NumPy array for {argument}")
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -1,0 +1,21 @@
+"""Use-Tensor-Core. Start reading at rule.py."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from metasched import Rule, hookimpl
+
+from .rule import UseTensorCore
+from .wmma import INSTRUCTIONS
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [UseTensorCore]
+
+
+@hookimpl
+def metasched_intrinsics() -> Mapping[str, Callable[[], tuple[Any, Any]]]:
+    return {name: make for wmma in INSTRUCTIONS for name, make in wmma.intrinsics().items()}

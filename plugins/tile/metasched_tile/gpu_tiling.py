@@ -1,0 +1,94 @@
+"""Multi-level tiling for GPUs."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from metasched import Block, Choice, GpuTarget, Loop, Role, Rule, Schedule, divisors
+
+from .gpu_tiles import GpuTiles, extents, over, times
+from .levels import split_into_levels
+
+STRUCTURE = "SSSRRSRS"
+_WORTH_TILING = 2
+
+
+class GpuTiling(Rule):
+    """Tile a reduction that reuses its operands for blocks, virtual threads, threads and registers.
+
+    S  blockIdx.x   PARALLEL
+    S  vthread.x    VIRTUAL_THREAD, left out where there is only one
+    S  threadIdx    THREAD and OUTPUT
+    R  stages       PANEL and the first REDUCTION: each reads one tile of the operands
+    R  steps        the second REDUCTION
+    S               ROW
+    R, S            the innermost tile, which may be one instruction's: LANE
+
+    Another rule can draw the sizes itself, five for each spatial axis and three for each reduction
+    axis, and call `tile` and `finish`.
+    """
+
+    name = "gpu-tiling"
+
+    max_accumulators: Annotated[int, Field(ge=1, le=128)] = 64
+    """The most results that one thread computes."""
+    thread_axis: Literal["threadIdx.x", "threadIdx.y"] = "threadIdx.x"
+    """With `threadIdx.y`, each iteration of the third level has a whole warp."""
+
+    def plan(self, sch: Schedule, block: Block) -> None:
+        info, target = sch.info(block), sch.target
+        if not isinstance(target, GpuTarget) or not info or sch.axis_loops(block) is None:
+            return
+        summed = [read for read in info.reads if read.axes.intersection(info.reduction_axes)]
+        if not info.spatial_axes or all(info.reuse(read) < _WORTH_TILING for read in summed):
+            return
+        axes = range(len(info.axes))
+        whole = tuple(sch.sample(f"extent{axis}", extents(info, axis)) for axis in axes)
+        options = GpuTiles(info, target, whole)
+        registers = sch.sample("registers", options.registers(self.max_accumulators))
+        threads = sch.sample("threads", options.threads(registers))
+        virtual = sch.sample("virtual_threads", options.virtual_threads(registers))
+        depth = sch.sample("depth", options.depth(times(registers, threads)))
+
+        inner = times(over(registers, virtual), depth)
+        outer = over(whole, times(times(registers, threads), depth))
+        tiles = []
+        for axis in axes:
+            sizes = [size for size in divisors(inner[axis]) if size <= 8]
+            is_reduction = info.axes[axis].is_reduction
+            default = 1 if is_reduction else sizes[-1]
+            last = sch.sample(f"innermost{axis}", Choice(sizes, default=default))
+            bound = () if is_reduction else (virtual[axis], threads[axis])
+            tiles.append((outer[axis], *bound, inner[axis] // last, last))
+        sch.claim(block, tiles)
+
+    def tile(self, sch: Schedule, block: Block) -> None:
+        plan = sch.own_plan(block)
+        if plan is None:
+            return
+        levels = split_into_levels(sch, block, plan, STRUCTURE)
+
+        def as_one_loop(level: int) -> Loop:
+            if levels[level]:
+                return sch.fuse(*levels[level])
+            inside = (loop for deeper in levels[level + 1 :] for loop in deeper)
+            return sch.add_unit_loop(next(inside, block))
+
+        blocks, threads, stages = as_one_loop(0), as_one_loop(2), as_one_loop(3)
+        steps = levels[4] or [as_one_loop(4)]
+        sch.bind(blocks, "blockIdx.x")
+        if levels[1]:
+            plan.roles[Role.VIRTUAL_THREAD] = [as_one_loop(1)]
+            sch.bind(plan.roles[Role.VIRTUAL_THREAD][0], "vthread.x")
+        sch.bind(threads, self.thread_axis)
+        plan.roles[Role.PARALLEL] = [blocks]
+        plan.roles[Role.THREAD] = [threads]
+        plan.roles[Role.OUTPUT] = [threads]
+        plan.roles[Role.PANEL] = [stages]
+        plan.roles[Role.REDUCTION] = [stages, *steps]
+        plan.roles[Role.ROW] = levels[5]
+        plan.roles[Role.LANE] = levels[6] + levels[7]
+
+    def finish(self, sch: Schedule, block: Block) -> None:
+        if plan := sch.own_plan(block):
+            sch.decompose_reduction(block, plan.roles[Role.REDUCTION][0])
