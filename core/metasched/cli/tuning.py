@@ -100,6 +100,8 @@ def sample(as_json: bool, db: object, **arguments: Any) -> int:
     from metasched.driver.sample import sample
 
     result = sample(**arguments)
+    if result.not_compiled:
+        click.echo(f"warning: not compiled for the target. {result.not_compiled}", err=True)
     firsts = {s.failure.cause: s.failure for s in reversed(result.samples) if s.failure}
     for failure in firsts.values():
         click.echo(f"first failure of its kind, {failure}", err=True)

@@ -36,6 +36,8 @@ class SampleResult:
     samples: list[Sample]
     checked_on: str | None
     """The target that the check ran on, which may be a stand-in. None with no check."""
+    not_compiled: str | None = None
+    """Where the target's compiler is missing, so that only its source was generated: the fix."""
 
     @property
     def sampled(self) -> int:
@@ -74,7 +76,10 @@ def sample(
     if output is not None:
         require_writable(Path(output))
     rng = random.Random(seed)
-    with open_session(workload, settings) as session:
+    with open_session(workload, settings, compiles=False) as session:
+        missing = _missing_compiler(session)
+        if check:
+            session.bench.builder.backend.require_toolchain(session.bench.checker.target)
         samples: list[Sample] = []
         for task in session.program.tasks:
             recipes = [Recipe(rng.getrandbits(32), explore=1.0, wide=wide) for _ in range(n)]
@@ -85,15 +90,30 @@ def sample(
                     if isinstance(outcome, Failure)
                     else Sample(task.workload, outcome)
                 )
-        _compile(session, samples, check=check)
+        _compile(session, samples, check=check, has_compiler=missing is None)
         if output is not None:
             _write_sources(session, samples, Path(output))
-        return SampleResult(samples, str(session.bench.checker.target) if check else None)
+        return SampleResult(samples, str(session.bench.checker.target) if check else None, missing)
 
 
-def _compile(session: Session, samples: list[Sample], *, check: bool) -> None:
+def _missing_compiler(session: Session) -> str | None:
+    try:
+        session.bench.builder.backend.require_toolchain(session.target)
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def _compile(session: Session, samples: list[Sample], *, check: bool, has_compiler: bool) -> None:
     bench = session.bench
-    builders = [bench.builder] + [bench.checker] * (check and bench.checker is not bench.builder)
+    builders = [bench.builder] * has_compiler
+    builders += [bench.checker] * (check and bench.checker is not bench.builder)
+    if not builders:
+        drawn = [(s, s.candidate) for s in samples if s.candidate]
+        renders = [partial(bench.builder.source, s.workload, c) for s, c in drawn]
+        for (sample, _), source in zip(drawn, bench.workers.map(renders, COMPILING), strict=True):
+            sample.failure = source if isinstance(source, Failure) else None
+            sample.is_valid = sample.failure is None
     for builder in builders:
         live = [(s, s.candidate) for s in samples if s.candidate and not s.failure]
         builds = bench.build([(s.workload, c) for s, c in live], Deadline(), builder)

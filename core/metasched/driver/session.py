@@ -55,7 +55,10 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(workload: WorkloadLike, settings: Settings) -> Iterator[Session]:
+def open_session(
+    workload: WorkloadLike, settings: Settings, *, compiles: bool = True
+) -> Iterator[Session]:
+    """With `compiles`, a missing compiler is reported now and not at the first build."""
     for key in settings.keys() - Settings.__annotations__.keys():
         raise TypeError(unknown("argument", key, Settings.__annotations__))
     with ForkServer.shared() as server:
@@ -63,7 +66,8 @@ def open_session(workload: WorkloadLike, settings: Settings) -> Iterator[Session
         space, builder = _space_and_builder(registry, settings)
         program = read_program(workload, settings.get("constants", ()), registry)
         _require_memory(program.whole)
-        builder.backend.require_toolchain(builder.target)
+        if compiles:
+            builder.backend.require_toolchain(builder.target)
         with contextlib.closing(Bench(server, builder)) as bench:
             yield Session(registry, program, space, bench)
 
