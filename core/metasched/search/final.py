@@ -33,7 +33,11 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
     entrants = [*contenders, Trial(UNTUNED, untuned)]
     fastest = min(trial.latency for trial in entrants)
     if fastest == math.inf:
-        raise MetaschedError(f"even the untuned program of {workload.name} failed. {untuned}")
+        # On a GPU the untuned program never runs, so it is the candidates' errors that tell why.
+        first = "".join(f"\nThe first candidate: {trial.outcome}" for trial in study.trials()[:1])
+        raise MetaschedError(
+            f"even the untuned program of {workload.name} failed. {untuned}{first}"
+        )
     finalists = [t.candidate for t in entrants if t.candidate and t.latency <= _CLOSE * fastest]
     final = list(map(Trial, finalists, measurer.race(workload, finalists, seconds)))
     if _NOISY * fastest < min(trial.latency for trial in final) < math.inf:
