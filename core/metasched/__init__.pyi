@@ -5,6 +5,9 @@ from .driver.build import BuildResult as BuildResult
 from .driver.build import build as build
 from .driver.sample import SampleResult as SampleResult
 from .driver.sample import sample as sample
+from .driver.session import Session as Session
+from .driver.session import Settings as Settings
+from .driver.session import open_session as open_session
 from .driver.tune import Interrupted as Interrupted
 from .driver.tune import Progress as Progress
 from .driver.tune import TuneResult as TuneResult
@@ -58,6 +61,7 @@ from .language.trial import Candidate as Candidate
 from .language.trial import Failure as Failure
 from .language.trial import Trial as Trial
 from .measure.bench import Bench as Bench
+from .measure.compare import Tolerance as Tolerance
 from .measure.deadline import Deadline as Deadline
 from .measure.measurer import Measurer as Measurer
 from .measure.measurer import Request as Request
@@ -65,6 +69,8 @@ from .plugins.backend import Backend as Backend
 from .plugins.backend import Executable as Executable
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.reader import Reader as Reader
+from .search.proposer import Proposer as Proposer
 from .search.strategy import SearchState as SearchState
 from .search.strategy import Strategy as Strategy
 from .space.space import Space as Space
+from .store.store import Store as Store

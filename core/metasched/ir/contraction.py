@@ -31,7 +31,7 @@ class Contraction:
     """result[batch, rows, columns] = sum(left[batch, rows, depth] * right[batch, depth, columns])
 
     Each of the four is a group of the block's axes, and may be empty. How the operands are indexed
-    does not matter, so a convolution is one: its pixels are the rows, and its window is in the depth.
+    does not matter, so a convolution is one: its pixels are rows, and its window is depth.
     """
 
     info: BlockInfo
