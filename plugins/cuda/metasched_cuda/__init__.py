@@ -6,6 +6,7 @@ from metasched import Backend, Rule, hookimpl
 
 from .backend import CudaBackend
 from .binding import BindThreads
+from .bundle.command import bundle
 from .limits import GpuLimits
 from .unroll import GpuUnroll
 
@@ -20,3 +21,8 @@ def metasched_rules() -> list[type[Rule]]:
 @hookimpl
 def metasched_backends() -> list[Backend]:
     return [CudaBackend()]
+
+
+@hookimpl
+def metasched_commands() -> list[click.Command]:
+    return [bundle]

@@ -40,7 +40,9 @@ class CudaBackend(Backend):
         gpu = driver.local_gpu()
         if arch is not None:
             arch, _, name = arch.partition("@")
-            return describe(arch, name or (gpu.name if gpu and gpu.arch == arch else UNNAMED_DEVICE))
+            return describe(
+                arch, name or (gpu.name if gpu and gpu.arch == arch else UNNAMED_DEVICE)
+            )
         if gpu is None:
             raise UsageError(
                 "this machine has no GPU to take the architecture from. "

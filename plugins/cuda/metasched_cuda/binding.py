@@ -18,7 +18,9 @@ class BindThreads(Rule):
         loops = sch.loops(block)
         if not isinstance(sch.target, GpuTarget) or any(map(is_bound, loops)):
             return
-        independent = _independent_loops(sch, block) or [sch.add_unit_loop([*loops, block][0])]
+        independent = _independent_loops(sch, block) or [
+            sch.add_unit_loop(loops[0] if loops else block)
+        ]
         results = math.prod(loop.extent or 1 for loop in independent)
         counts = {n: weight for n, weight in _THREADS.items() if n < 2 * results} or {results: 1}
         threads = sch.sample("threads", Choice(counts, counts.values()))

@@ -45,7 +45,7 @@ def _function(function: Function) -> str:
         f"namespace {function.name} {{",
         *([f"void* workspace[{workspaces}];"] if workspaces else []),
         *_definition("int set_up()", set_up),
-        *_definition("int enqueue(uint64_t* parameter)", launches),
+        *_definition("int enqueue(uint64_t* parameter)", [*launches, *function.calls]),
         f"Function function = {{{fields}}};",
         f"}}  // namespace {function.name}",
     ]

@@ -10,7 +10,12 @@ from tvm import ir, s_tir, tirx
 from metasched import GpuTarget, Reject, Rule, Schedule, constant, find
 
 _MAX_VIRTUAL_THREADS = 16  # Each is a copy of the code.
-_MAX_EXTENTS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 65535, "threadIdx.z": 64}
+_MAX_EXTENTS = {
+    "blockIdx.x": 2**31 - 1,
+    "blockIdx.y": 65535,
+    "blockIdx.z": 65535,
+    "threadIdx.z": 64,
+}
 _OTHER_REGISTERS = 16
 
 

@@ -40,6 +40,8 @@ class Function:
     parameters: tuple[Parameter, ...]
     workspaces: tuple[Workspace, ...]
     launches: tuple[Launch, ...]
+    calls: tuple[str, ...] = ()
+    """C++ statements that enqueue more work after the launches, such as a library's."""
 
 
 @dataclass(frozen=True)

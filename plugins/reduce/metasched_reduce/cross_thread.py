@@ -4,8 +4,9 @@ import math
 
 from metasched import Block, BlockInfo, Choice, GpuTarget, Loop, Reject, Role, Rule, Schedule
 
-_THREADS = (4, 8, 16, 32, 64, 128, 256, 512)  # TVM's code races unless a warp divides, or is divided.
-_TYPES = ("float16", "float32", "float64", "int32", "int64")  # And it races in the others.
+# TVM's code races in other types, and unless the threads divide a warp or make whole warps.
+_THREADS = (4, 8, 16, 32, 64, 128, 256, 512)
+_TYPES = ("float16", "float32", "float64", "int32", "int64")
 _GOOD_SHARE = 4
 _MAX_ROW_BYTES = 16 << 10
 
@@ -92,7 +93,7 @@ def _join_consumers(sch: Schedule, block: Block, info: BlockInfo) -> tuple[Loop,
 
 
 def _leading_rows(sch: Schedule, block: Block, info: BlockInfo) -> int:
-    """How many of an elementwise block's first axes are the results of a reduction that feeds it."""
+    """How many of an elementwise block's first axes run over the reduction that feeds it."""
     extents = [axis.extent for axis in info.axes]
     for producer in sch.producers(block):
         source = sch.info(producer)

@@ -10,8 +10,8 @@ becomes
 
 Staging computes `left` and `right` as it fetches them, so a convolution's matrix is never stored.
 
-WMMA cannot multiply uint8 by int8. There the depth is run through twice, since both of -floor(u / 2)
-and -ceil(u / 2) fit in an int8, and the sum is negated.
+WMMA cannot multiply uint8 by int8. There the depth is run through twice, since -floor(u / 2)
+and -ceil(u / 2) both fit in an int8, and the sum is negated.
 """
 
 from collections.abc import Sequence

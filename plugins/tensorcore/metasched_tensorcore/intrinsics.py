@@ -54,7 +54,9 @@ def multiply(dtype: str, total: str, left: str, right: str) -> Intrinsic:
         return c[i, j] + x.astype(total) * y.astype(total)
 
     def call(a: Any, b: Any, c: Any) -> Any:
-        return tirx.tvm_mma_sync(*(x for tile in (c, a, b, c) for x in (tile.data, _fragment(tile))))
+        return tirx.tvm_mma_sync(
+            *(x for tile in (c, a, b, c) for x in (tile.data, _fragment(tile)))
+        )
 
     tiles = [*((dtype, scope) for scope in OPERAND_SCOPES), (total, ACCUMULATOR)]
     return _intrinsic(tiles, "SSR", step, call)
@@ -92,12 +94,16 @@ def _intrinsic(
         bare = s_tir.SBlock(iter_vars, [], [], "tile", update)
         regions = s_tir.analysis.get_sblock_read_write_region(bare, {b: b for b in buffers})
         counters = [ir.Var("i", "int32") for _ in axes]
-        nest = s_tir.SBlockRealize(counters, True, s_tir.SBlock(iter_vars, *regions, "tile", update))
+        nest = s_tir.SBlockRealize(
+            counters, True, s_tir.SBlock(iter_vars, *regions, "tile", update)
+        )
         for counter in reversed(counters[2:] + counters[:2]):  # Tiling leaves the depth outermost.
             nest = tirx.For(counter, 0, TILE, tirx.ForKind.SERIAL, nest)
         return nest
 
-    return function(loops, strided=False), function(lambda *b: tirx.Evaluate(call(*b)), strided=True)
+    return function(loops, strided=False), function(
+        lambda *b: tirx.Evaluate(call(*b)), strided=True
+    )
 
 
 def _buffer(dtype: str, scope: str, *, strided: bool) -> ir.Var:

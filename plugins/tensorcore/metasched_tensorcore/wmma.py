@@ -1,6 +1,6 @@
 """The WMMA instructions, as rows of data, and the intrinsics that each row stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +33,7 @@ class Wmma:
     def multiply(self, left: str, right: str) -> str:
         return f"tensorcore.multiply_{self.operand}_{left}_{right}"
 
-    def intrinsics(self) -> dict[str, Callable[[], tuple[tirx.PrimFunc, tirx.PrimFunc]]]:
+    def intrinsics(self) -> Mapping[str, Callable[[], tuple[tirx.PrimFunc, tirx.PrimFunc]]]:
         found = {
             self.fill: partial(intrinsics.fill, self.total),
             self.store: partial(intrinsics.store, self.total),

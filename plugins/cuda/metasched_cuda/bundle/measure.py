@@ -1,0 +1,188 @@
+"""Compile, check and time the programs in this folder, and write results.json beside them.
+
+    python3 measure.py
+
+It needs Python 3.10, nvcc and a GPU. Each program runs in a process of its own, so a fault spoils
+no other. This has run only against the emulator, which cannot time.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or __package__:
+    from ..library import CudaError, Library
+else:
+    from library import CudaError, Library
+
+FORMAT = 1
+MANIFEST, RESULTS = "bundle.json", "results.json"
+REFERENCE, CUBLAS = "reference", "cublas"
+
+_HERE = Path(__file__).absolute().parent
+_PATIENCE_S = 300
+_ROUNDS, _ROUND_S = 7, 0.02
+_POISONS = (b"\xff", b"\x5a")
+_FLOATS = {"float16": "e", "bfloat16": "f", "float32": "f", "float64": "d"}
+
+Outcome = dict[str, Any]
+"""`latency_s`, or the `cause` and `detail` of a failure."""
+
+
+def main() -> None:
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME')}/bin")
+    if nvcc is None:
+        sys.exit("nvcc is not on PATH or under CUDA_HOME.")
+    text = (_HERE / MANIFEST).read_bytes()
+    manifest = json.loads(text)
+    names = list(manifest["programs"])
+    with tempfile.TemporaryDirectory() as scratch:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # All of it before any timing.
+            refusals = list(pool.map(lambda x: _compile(nvcc, manifest["arch"], x, scratch), names))
+        reference = refusals[0] or _in_child(REFERENCE, scratch)
+        if "cause" in reference:
+            sys.exit(f"the reference program failed. Is there a GPU?\n{reference['detail']}")
+        if reference["arch"] != manifest["arch"]:
+            sys.exit(f"this GPU is {reference['arch']}. Write the bundle again for that target.")
+        results = {"format": FORMAT, "bundle": hashlib.sha256(text).hexdigest(), **reference}
+        outcomes = results["outcomes"] = {}
+        for name, refusal in zip(names[1:], refusals[1:], strict=True):
+            outcomes[name] = refusal or _in_child(name, scratch)
+            print(name, json.dumps(outcomes[name])[:200], flush=True)
+            (_HERE / RESULTS).write_text(json.dumps(results, indent=1))
+    print(f"Copy {RESULTS} back into the bundle, and run: metasched bundle --import DIR")
+
+
+def _compile(nvcc: str, arch: str, name: str, scratch: str) -> Outcome | None:
+    command = [nvcc, f"-arch={arch}", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v"]
+    command += [
+        *["-lcublas"] * (name == CUBLAS),
+        "-o",
+        f"{scratch}/{name}.so",
+        f"{_HERE / name}.cu",
+    ]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if done.returncode:
+        return {"cause": "compile", "detail": done.stdout[-2000:]}
+    if name != REFERENCE and re.search(r"\b[1-9]\d* bytes spill stores", done.stdout):
+        return {"cause": "rejected", "detail": "nvcc: a kernel spills registers"}
+    return None
+
+
+def _in_child(name: str, scratch: str) -> Outcome:
+    command = [sys.executable, __file__, name, scratch]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+    except subprocess.TimeoutExpired:
+        return {"cause": "timeout", "detail": f"stopped after {_PATIENCE_S} s"}
+    if done.returncode:
+        return {"cause": "crash", "detail": done.stderr[-2000:] or f"exit {done.returncode}"}
+    return json.loads(done.stdout)
+
+
+def _trial(name: str, scratch: Path) -> Outcome:
+    """The reference saves its outputs. Another program is compared with those, and then timed."""
+    manifest = json.loads((_HERE / MANIFEST).read_bytes())
+    program = manifest["programs"][name]
+    outputs = [argument for argument in manifest["arguments"] if argument["kind"] == "output"]
+    library, latency = Library(scratch / f"{name}.so"), None
+    for case in reversed(range(len(manifest["cases"]))):  # Real numbers last, for the timing.
+        arguments = _arguments(library, manifest, program, case)
+        library.call("run", arguments)
+        for is_timed in (False, True) if case == 0 and name != REFERENCE else (False,):
+            latency = _time(library, arguments) if is_timed else None
+            for position, output in enumerate(outputs):
+                actual, saved = bytearray(output["nbytes"]), scratch / f"expected_{case}_{position}"
+                library.download(arguments[position - len(outputs)], actual)
+                if name == REFERENCE:
+                    saved.write_bytes(actual)
+                elif wrong := count_wrong(
+                    bytes(actual), saved.read_bytes(), output["dtype"], program["error"],
+                    **manifest["tolerance"],
+                ):  # fmt: skip
+                    detail = f"{wrong} elements of '{output['name']}' differ from the reference's"
+                    return {"cause": "wrong", "detail": detail}
+    if name != REFERENCE:
+        return {"latency_s": latency}
+    device = library.device()
+    return {"device": device.name, "arch": "sm_{}{}".format(*device.compute_capability)}
+
+
+def _arguments(library: Library, manifest: Any, program: Any, case: int) -> list[Any]:
+    """What `run` takes, with the constants prepared."""
+    values: dict[str, list[Any]] = {"constant": [], "input": [], "output": []}
+    patterns = iter(manifest["cases"][case])
+    for argument in manifest["arguments"]:
+        kind, nbytes = argument["kind"], argument["nbytes"]
+        if argument["is_scalar"]:
+            values[kind].append(next(patterns))
+            continue
+        pattern = _POISONS[case] if kind == "output" else bytes.fromhex(next(patterns))
+        values[kind].append(library.upload((pattern * -(-nbytes // len(pattern)))[:nbytes]))
+    if packed := [library.allocate(nbytes) for nbytes in program["packed"]]:
+        library.call("prepare", values["constant"] + packed)
+    kept = [values["constant"][position] for position in program["kept"]]
+    return kept + packed + values["input"] + values["output"]
+
+
+def _time(library: Library, arguments: list[Any]) -> float:
+    calls = min(10_000, math.ceil(_ROUND_S / max(library.time("run", arguments, 3), 1e-9)))
+    return statistics.median(library.time("run", arguments, calls) for _ in range(_ROUNDS))
+
+
+def count_wrong(
+    actual: bytes, expected: bytes, dtype: str, error: float, relative: float, exact_below: float
+) -> int:
+    """By the rule of metasched's own result check. `error` is what the rewrites declared."""
+    if actual == expected:
+        return 0
+    if dtype not in _FLOATS:
+        size = 1 if dtype == "bool" else int(dtype.lstrip("uint")) // 8
+        return sum(
+            actual[i : i + size] != expected[i : i + size] for i in range(0, len(actual), size)
+        )
+    got, wanted = _floats(actual, dtype), _floats(expected, dtype)
+    sizes = [abs(x) for x in wanted if x and math.isfinite(x)] or [0.0]
+    typical = 1.5 * statistics.median(sizes[:: 1 + len(sizes) // 9973])
+    cap = 0.5 if all(x.is_integer() and x < exact_below for x in sizes) else math.inf
+
+    def agree(x: float, y: float) -> bool:
+        if not math.isfinite(y):
+            return math.isnan(x) and math.isnan(y)
+        scale = abs(y) + typical
+        return abs(x - y) <= min(scale * relative, cap) + scale * error
+
+    return sum(x != y and not agree(x, y) for x, y in zip(got, wanted, strict=True))
+
+
+def _floats(data: bytes, dtype: str) -> Sequence[float]:
+    if dtype == "bfloat16":  # The upper half of a float32.
+        wide = bytearray(2 * len(data))
+        wide[2::4], wide[3::4] = data[0::2], data[1::2]
+        data = bytes(wide)
+    code = _FLOATS[dtype]
+    return struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        main()
+    else:
+        try:
+            print(json.dumps(_trial(sys.argv[1], Path(sys.argv[2]))))
+        except CudaError as fault:
+            sys.exit(str(fault))

@@ -1,0 +1,113 @@
+"""Writing a bundle: candidates as .cu files, and what measure.py needs to check and time them."""
+
+import dataclasses
+import json
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from metasched import (
+    Candidate,
+    Deadline,
+    Failure,
+    Proposer,
+    Recipe,
+    Session,
+    Settings,
+    Space,
+    Tolerance,
+    UsageError,
+    open_session,
+)
+
+from .. import library
+from ..architecture import CudaTarget
+from ..binding import BindThreads
+from . import cublas, measure
+
+_PATTERN = 8191
+"""An input repeats this many random elements. A prime, so that no two tiles hold the same."""
+
+
+def write_bundle(
+    workload: str, folder: Path, n: int, seed: int, **settings: Unpack[Settings]
+) -> int:
+    """Write the space's default and `n - 1` draws, less any repeats. Returns how many there are."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not an empty folder. Choose a new one for the bundle.")
+    with open_session(workload, settings, compiles=False) as session:
+        if not isinstance(session.target, CudaTarget) or len(session.program.tasks) != 1:
+            raise UsageError("a bundle holds one operator, for a target such as cuda:sm_90.")
+        rng, subject = random.Random(seed), session.program.tasks[0].workload
+        recipes = [Recipe(), *(Recipe(rng.getrandbits(32), explore=1.0) for _ in range(n - 1))]
+        drawn = _draw(session, session.space, recipes)
+        # The original loops, with a thread for each result, are the standard for the others.
+        (reference,) = _draw(session, Space("reference", "cuda", (BindThreads(),)), [Recipe()])
+        candidates = {f"candidate_{number:03}": c for number, c in enumerate(drawn)}
+
+        programs, sources = {}, {}
+        for name, candidate in {measure.REFERENCE: reference, **candidates}.items():
+            staged = session.bench.builder.stage(subject, candidate)
+            sources[name] = session.bench.builder.backend.source(staged, session.target)
+            programs[name] = _describe(candidate) | {
+                "packed": [argument.nbytes for argument in staged.signature.packed],
+                "kept": staged.signature.kept,
+            }
+        if source := cublas.source(subject, session.target.arch):
+            sources[measure.CUBLAS] = source
+            constants = [a for a in subject.arguments if a.kind == "constant"]
+            programs[measure.CUBLAS] = {"packed": [], "kept": [*range(len(constants))], "error": 0}
+        manifest = _manifest(session) | {"programs": programs}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, source in sources.items():
+            (folder / f"{name}.cu").write_text(source)
+        for module in (library, measure):
+            shutil.copy(str(module.__file__), folder)
+        (folder / measure.MANIFEST).write_text(json.dumps(manifest))
+    except OSError as error:
+        raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another.") from None
+    return len(candidates)
+
+
+def _draw(session: Session, space: Space, recipes: list[Recipe]) -> list[Candidate]:
+    workload = session.program.tasks[0].workload
+    proposer = Proposer(space, workload, session.target, session.bench.workers)
+    outcomes = proposer.attempt(recipes, Deadline())
+    distinct = {c.fingerprint: c for c in outcomes.values() if not isinstance(c, Failure)}
+    if not distinct:
+        raise UsageError(f"the space '{space.name}' gave no valid program. {outcomes[0]}")
+    return list(distinct.values())
+
+
+def _describe(candidate: Candidate) -> dict[str, Any]:
+    return {
+        "fingerprint": candidate.fingerprint,
+        "trace": candidate.packed_trace.hex(),
+        "features": candidate.features.tolist(),
+        "error": candidate.trace.error,
+    }
+
+
+def _manifest(session: Session) -> dict[str, Any]:
+    workload = session.program.tasks[0].workload
+    cases = [
+        [
+            value.item() if argument.is_scalar else value.reshape(-1)[:_PATTERN].tobytes().hex()
+            for argument, value in zip(workload.arguments, values, strict=True)
+            if argument.kind != "output"
+        ]
+        for values in (case.load(workload.arguments) for case in session.bench.cases(workload))
+    ]
+    return {
+        "format": measure.FORMAT,
+        "arch": session.target.arch,
+        "space": session.space.key,
+        "workload": workload.to_json(),
+        "arguments": [dataclasses.asdict(a) | {"nbytes": a.nbytes} for a in workload.arguments],
+        "tolerance": dataclasses.asdict(Tolerance.of(workload)),
+        "cases": cases,
+    }
