@@ -13,3 +13,9 @@ def warm_workers():
 @pytest.fixture(autouse=True)
 def private_store(tmp_path, monkeypatch):
     monkeypatch.setenv("METASCHED_DB", str(tmp_path / "records.db"))
+
+
+@pytest.fixture
+def without_nvcc(monkeypatch):
+    """Hide nvcc, which takes seconds for each program. The emulator still checks them."""
+    monkeypatch.setattr(pytest.importorskip("metasched_cuda.nvcc"), "find_nvcc", lambda: None)

@@ -1,0 +1,38 @@
+"""A MOCK of a GPU, for the path that only a GPU takes: the emulator, with a made-up clock."""
+
+import dataclasses
+import os
+
+from metasched_cuda import emulator
+from metasched_cuda.backend import LIBRARY, SOURCE, CudaBackend
+from metasched_cuda.executable import CudaExecutable
+
+MADE_UP_SECONDS = 0.005
+
+
+class MockGpu(CudaBackend):
+    """The first program that it builds lacks its barriers. It logs who opens what."""
+
+    def __init__(self, log):
+        self._log = log
+
+    def obstacle(self, target):
+        return None
+
+    def require_toolchain(self, target):
+        emulator.require_compiler()
+
+    def build(self, staged, target, folder):
+        super().build(staged, dataclasses.replace(target, is_emulated=True), folder)
+        if not self._log.exists():
+            self._log.touch()
+            source = (folder / SOURCE).read_text().replace("__syncthreads();", "")
+            emulator.compile_library(source, target.arch, folder / LIBRARY)
+
+    def open(self, files, signature, target):
+        with self._log.open("a") as log:
+            print(os.getpid(), file=log)
+        executable = CudaExecutable(files[LIBRARY], signature)
+        library = executable.library
+        library.time = lambda name, arguments, _: library.call(name, arguments) or MADE_UP_SECONDS
+        return executable

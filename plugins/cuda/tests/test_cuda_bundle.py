@@ -1,0 +1,106 @@
+"""The bundle. A MOCK nvcc builds it for the emulator, and every latency here is made up."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from metasched import Store, UsageError
+from metasched.testing import workload
+from metasched_cuda.architecture import describe
+from metasched_cuda.backend import CudaBackend
+from metasched_cuda.bundle import cublas
+from metasched_cuda.bundle.command import bundle
+from metasched_cuda.bundle.measure import count_wrong
+from metasched_cuda.bundle.results import import_results
+
+MATMUL = "matmul:m=32,n=48,k=16"
+MOCK_NVCC = f"""#!{sys.executable}
+import sys
+from pathlib import Path
+from metasched_cuda import emulator
+source = Path(sys.argv[-1]).read_text()
+timing = "  Event start, stop;"
+source = source.replace(timing, timing + "*milliseconds = runs; return 0;")
+emulator.compile_library(source, "sm_90", Path(sys.argv[-2]))
+"""
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    """A bundle whose second candidate has been made wrong, after its measure.py has run."""
+    root = tmp_path_factory.mktemp("bundle")
+    folder, arguments = root / "bundle", [MATMUL, "--target=cuda:sm_90", "-n2", "--const=b"]
+    CliRunner().invoke(bundle, [*arguments, f"-o{folder}"], catch_exceptions=False)
+    victim = folder / "candidate_001.cu"
+    victim.write_text(victim.read_text().replace("0x0p+0f", "0x1p+0f"))
+    (root / "nvcc").write_text(MOCK_NVCC)
+    (root / "nvcc").chmod(0o755)
+    environment = os.environ | {"PATH": f"{root}:{os.environ['PATH']}"}
+    # -S hides every installed package.
+    subprocess.run([sys.executable, "-S", folder / "measure.py"], env=environment, check=True)
+    return folder
+
+
+def edited(measured, tmp_path, **changes):
+    folder = shutil.copytree(measured, tmp_path / "bundle")
+    results = json.loads((folder / "results.json").read_text())
+    (folder / "results.json").write_text(json.dumps(results | {"device": "Mock GPU"} | changes))
+    return folder
+
+
+def test_the_bundle_checks_before_it_times(measured):
+    outcomes = json.loads((measured / "results.json").read_text())["outcomes"]
+    assert outcomes["candidate_000"] == {"latency_s": 0.001}
+    assert outcomes["candidate_001"]["cause"] == "wrong"
+    assert outcomes["cublas"]["cause"] == "compile"
+
+
+def test_an_emulators_results_are_refused(measured, tmp_path):
+    with pytest.raises(UsageError, match="emulator"):
+        import_results(measured, tmp_path / "db")
+    assert not (tmp_path / "db").exists()
+
+
+def test_results_become_records_of_the_named_gpu(measured, tmp_path):
+    summary = import_results(edited(measured, tmp_path), tmp_path / "db")
+    assert (summary.trials, summary.failures, summary.cublas_s) == (2, 1, None)
+    target = CudaBackend().target(summary.target.removeprefix("cuda:"), None)
+    with contextlib.closing(Store(tmp_path / "db")) as store:
+        (best,) = store.best(workload(MATMUL, ["b"]), target, limit=5)
+        assert not store.best(workload(MATMUL, ["b"]), describe("sm_90", "another"))
+    assert best.latency == 0.001
+    assert best.candidate.trace.steps
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bundle": "0"}, "another bundle"),
+        ({"outcomes": {"candidate_000": {"latency_s": -1.0}}}, "damaged"),
+        ({"outcomes": {"candidate_999": {"latency_s": 1.0}}}, "does not fit"),
+    ],
+)
+def test_bad_results_are_refused(measured, tmp_path, changes, message):
+    with pytest.raises(UsageError, match=message):
+        import_results(edited(measured, tmp_path, **changes), tmp_path / "db")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "int32"])
+def test_one_wrong_element_is_counted(dtype):
+    expected = np.arange(20).astype(dtype)
+    actual = expected.copy()
+    actual[19] = 20
+    assert count_wrong(actual.tobytes(), expected.tobytes(), dtype, 0, 0.05, 64) == 1
+
+
+def test_cublas_gets_plain_products_only():
+    call = cublas.source(workload("einsum:bik,bjk->bij:b=2,i=3,j=5,k=7"), "sm_90")
+    assert "CUBLAS_OP_T, CUBLAS_OP_N, 5, 3, 7" in call
+    assert cublas.source(workload("conv1d:l=8,ci=4,co=4,k=3"), "sm_90") is None
