@@ -29,7 +29,7 @@ class GpuTiles:
         outputs = math.prod(self._only(self.info.spatial_axes, self.extents))
         ideal = min(max(outputs / (self.target.multiprocessors * 2 * _GOOD_THREADS), 2), limit)
         tiles = _dividing(self._only(self.info.spatial_axes, self.extents), limit)
-        return _choice(
+        return _TileChoice(
             {t: _near(math.prod(t), ideal) * self._balance(t) for t in tiles if self._fits(t)}
         )
 
@@ -50,13 +50,13 @@ class GpuTiles:
                 weights[tile] = (
                     _near(count, _GOOD_THREADS) * busy**4 * coalesced * self._balance(block)
                 )
-        return _choice(weights)
+        return _TileChoice(weights)
 
     def virtual_threads(self, registers: Tile) -> Choice[Tile]:
         """Into how many strided pieces a thread's results fall, which avoids bank conflicts."""
         wide = tuple(2 if size % 8 == 0 else 1 for size in registers)
         tiles = _dividing(registers, _MAX_VIRTUAL_THREADS)
-        return _choice({tile: 4.0 if tile == wide else 1.0 for tile in tiles})
+        return _TileChoice({tile: 4.0 if tile == wide else 1.0 for tile in tiles})
 
     def depth(self, block: Tile) -> Choice[Tile]:
         """How much of the reduction is in shared memory at once. Long rows are fetched best."""
@@ -66,7 +66,7 @@ class GpuTiles:
                 rows = [box(read, staged)[-1] * read.itemsize for read in stageable(self.info)]
                 coalesced = math.prod(min(1, row / _SECTOR_BYTES) for row in rows)
                 weights[tile] = _near(math.prod(tile), _GOOD_DEPTH) * coalesced
-        return _choice(weights)
+        return _TileChoice(weights)
 
     def _only(self, axes: Sequence[int], tile: Tile) -> Tile:
         return tuple(size if axis in axes else 1 for axis, size in enumerate(tile))
@@ -141,8 +141,13 @@ def _near(value: float, ideal: float) -> float:
     return math.exp(-(math.log2(value / ideal) ** 2) / 2)
 
 
-def _choice(weights: Mapping[Tile, float]) -> Choice[Tile]:
-    def differ_on_one_axis(a: Tile, b: Tile) -> bool:
-        return sum(x != y for x, y in zip(a, b, strict=True)) == 1
+class _TileChoice(Choice[Tile]):
+    """A tile's neighbours differ from it on one axis."""
 
-    return Choice(weights, weights.values(), near=differ_on_one_axis)
+    def __init__(self, weights: Mapping[Tile, float]) -> None:
+        super().__init__(weights, weights.values())
+
+    def neighbours(self, value: Tile) -> list[Tile]:
+        others = super().neighbours(value)
+        near = [t for t in others if sum(a != b for a, b in zip(t, value, strict=True)) == 1]
+        return near or others
