@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-ROUNDS = 7
+ROUNDS = 10
 _SETTLE_SECONDS = 0.25  # For the last contender's threads to stop spinning.
 _WARM_SECONDS = 0.1
 _TURN_SECONDS = 0.15

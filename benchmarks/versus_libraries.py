@@ -29,6 +29,7 @@ from cases import GROUPS, Case
 from metasched import testing
 
 TOLERANCE = 1e-4  # Of the result's range.
+ROW = "row.json"
 GOALS = {"paper": 1.2, "users": 1.1}
 FLOOR, FLOOR_SECONDS = 0.9, 3e-6
 
@@ -72,7 +73,11 @@ def make_artifact(case: Case, folder: Path, args: argparse.Namespace) -> tuple[i
 
 
 def measure(case: Case, folder: Path, args: argparse.Namespace, threads: int) -> Row:
-    trials, memory = make_artifact(case, folder, args)
+    if (folder / ROW).exists():  # Kept from an earlier run, so it is only raced again.
+        earlier = Row(**json.loads((folder / ROW).read_text()))
+        trials, memory = earlier.trials, earlier.tuning_bytes
+    else:
+        trials, memory = make_artifact(case, folder, args)
     workload, rng = testing.workload(case.workload), np.random.default_rng(0)
     *inputs, output = workload.arguments
     arrays = {a.name: metasched.aligned(rng.standard_normal(a.shape, np.float32)) for a in inputs}
@@ -125,14 +130,16 @@ def main() -> None:
         "--time", type=float, default=60, help="seconds to tune each; 0 only builds"
     )
     parser.add_argument("--target", default="host")
-    parser.add_argument("--keep", type=Path, help="keep the artifacts and rows in this new folder")
+    parser.add_argument(
+        "--keep", type=Path, help="keep artifacts here; those already there are only raced again"
+    )
     args = parser.parse_args()
     if unknown := set(args.cases) - set(cases):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
 
     target = testing.target(args.target)
     arch = "native" if args.target == "host" else target.arch
-    peak = max(timing.peak_gflops(arch, target.vector_bits, target.threads) for _ in range(2))
+    peak = max(timing.peak_gflops(arch, target.vector_bits, target.threads) for _ in range(5))
     print(f"{target.device}, {target}, {target.threads} threads, peak {peak:.0f} GFLOP/s\n")
     print(
         "| operator | metasched (us) | NumPy | PyTorch | ONNX Runtime | ratio | of peak | trials |"
@@ -142,9 +149,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.cases or cases:
             folder = (args.keep or Path(scratch)) / name
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
             rows[name] = measure(cases[name], folder, args, target.threads)
-            (folder / "row.json").write_text(json.dumps(asdict(rows[name])))
+            (folder / ROW).write_text(json.dumps(asdict(rows[name])))
             print(table_line(rows[name], peak), flush=True)
     print()
     for group, members in GROUPS.items():

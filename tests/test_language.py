@@ -83,6 +83,18 @@ def test_a_trace_replays_on_the_same_structure_under_other_names():
     assert testing.draw(renamed).trace().decisions == testing.draw(SMALL).trace().decisions
 
 
+def test_primitives_that_no_shipped_rule_needs_replay_too():
+    sch = metasched.Schedule(testing.workload("matmul:m=7,n=9,k=5"), testing.processor())
+    (block,) = sch.blocks()
+    copy = sch.reindex(block, ("read", 1))
+    sch.pad_einsum(block, [4, 4, 4])
+    sch.storage_align(copy, 0, 0, 8, 1)
+    sch.blockize(sch.loops(block)[1])
+    replayed = metasched.replay(sch.workload.func, Trace.loads(sch.trace().dumps()))
+    assert tvm_ffi.structural_equal(replayed, sch.func)
+    assert not tvm_ffi.structural_equal(replayed, sch.workload.func)
+
+
 def test_unused_queries_leave_no_steps():
     sch = metasched.Schedule(testing.workload(SMALL), testing.processor())
     sch.consumers(sch.blocks()[0])

@@ -29,6 +29,7 @@ class Style:
     """How one case is drawn. Later draws are for where earlier ones give NaN or a constant."""
 
     floats: Sequence[Draw]
+    is_whole: bool
     integer_reach: int
     poison: int
     """The byte that outputs hold before a run."""
@@ -43,6 +44,7 @@ STYLES = (
             lambda rng, shape: rng.normal(0, 0.02, shape),
             lambda rng, shape: rng.uniform(1.05, 4, shape),
         ),
+        is_whole=False,
         integer_reach=255,
         poison=0xFF,
     ),
@@ -54,6 +56,7 @@ STYLES = (
             lambda rng, shape: rng.integers(1, 8, shape, np.int8) / 8,
             lambda rng, shape: rng.integers(-4, 5, shape, np.int8) / 256,
         ),
+        is_whole=True,
         integer_reach=4,
         poison=0x5A,
     ),
@@ -116,8 +119,9 @@ def make_case(
         )
     _require_defined_outputs(workload, best_values, style.poison, run)
     for position, slack in _sensitivity(workload, best_values, rng, run).items():
-        # Integer results of integer inputs stay exact: their ties are what that case is for.
-        if style is STYLES[0] or best_values[position].dtype.kind not in "iub":
+        # Whole results of whole inputs stay exact: their ties are what that case is for.
+        expected = best_values[position].astype("f8")
+        if not (style.is_whole and np.array_equal(expected, np.floor(expected), equal_nan=True)):
             np.save(folder / f"{position}.npy", slack)
     for position, value in enumerate(best_values):
         value.tofile(folder / str(position))
@@ -140,7 +144,7 @@ def _value(
         value = rng.integers(low, min(style.integer_reach, np.iinfo(dtype).max) + 1, shape)
     else:
         value = draw(rng, shape)
-        if dtype == np.float64 and style.integer_reach > 4:  # Fill the bits that float32 lacks.
+        if dtype == np.float64 and not style.is_whole:  # Fill the bits that float32 lacks.
             value = value * rng.uniform(1 - 1e-6, 1, shape)
     return fenced(np.asarray(value).astype(dtype))
 
@@ -188,8 +192,10 @@ def _sensitivity(
     )
     relative = Tolerance.of(workload).relative
     is_float = [a.kind != "output" and "float" in a.dtype for a in workload.arguments]
+    if is_linear or not relative or not any(is_float):
+        return {}
     slack: dict[int, Array] = {}
-    for _ in range(0 if is_linear or not relative or not any(is_float) else 2):
+    for _ in range(2):
         noise = [relative * rng.choice([-1, 1], value.shape) for value in values]
         for sign in (1, -1):
             moved = [

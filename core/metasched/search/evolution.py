@@ -9,7 +9,8 @@ from metasched.search.strategy import Strategy
 
 _MIN_TRIALS = 12
 """Until this many have succeeded there is too little to learn from."""
-_SWITCH = 6
+_EARLY_SITES = 3
+_SWITCH_CHOICES = 6
 _RANDOM_SHARE = 0.1
 _ELITE = 8
 _CHAINS_PER_PICK = 1.5
@@ -40,18 +41,13 @@ class Evolution(Strategy):
     def _opening(self, measured: list[Trial], count: int) -> list[Recipe]:
         """Programs near the default. Its earliest decisions shape the rest, so they move first."""
         state = self.state
-        default = next(
-            (t.candidate for t in measured if t.candidate and not t.candidate.departures()), None
-        )
-        free = [d for d in default.decisions if d.choices > 1] if default else []
-        sites = [d.site for d in free[:3] for _ in range(min(d.choices - 1, 3))]
-        if len(measured) > 1:  # Second, the later ones that are switches rather than sizes.
-            sites = [
-                d.site
-                for d in free[3:]
-                if d.choices <= _SWITCH
-                for _ in range(min(d.choices - 1, 2))
-            ]
+        defaults = (t.candidate for t in measured if t.candidate and not t.candidate.departures())
+        free = [d for default in defaults for d in default.decisions if d.choices > 1]
+        if len(measured) <= 1:
+            chosen, tries = free[:_EARLY_SITES], 3
+        else:  # Then the later ones that are switches rather than sizes.
+            chosen, tries = [d for d in free[_EARLY_SITES:] if d.choices <= _SWITCH_CHOICES], 2
+        sites = [d.site for d in chosen for _ in range(min(d.choices - 1, tries))]
         moves = [Recipe(state.rng.getrandbits(32), mutate=frozenset([site])) for site in sites]
         return moves + [state.random_recipe(explore=0.3) for _ in range(count)]
 

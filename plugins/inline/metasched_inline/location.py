@@ -10,9 +10,9 @@ from metasched import Block, BlockInfo, Choice, Loop, Reject, Role, Rule, Schedu
 
 _ROOT, _INLINE = -1, -2
 _MAX_REPEATS = 8.0
-_CHEAP_REPEATS = 1.5
-_MIN_WORK = 256
-_FEW_USES = 12
+_CHEAP_REPEATS = 1.5  # What overlapping windows may repeat of a cheap producer, by default.
+_MIN_WORK = 256  # Iterations that make a visit to the producer worth its loops.
+_FEW_USES = 12  # Uses of each element, below which a pass of its own rivals the consumer.
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,8 @@ def _sites(sch: Schedule, producer: BlockInfo, consumers: list[Block]) -> list[_
     for depth, loop in enumerate(nests[0]):
         if not all(infos) or loop in to_vectorise or not all(loop in nest for nest in nests):
             break
-        if (
-            not loop.is_serial
-            or not _is_open(sch, loop)
-            or (loop.extent == 1 and depth > 0 and sites)
-        ):
+        is_no_deeper = loop.extent == 1 and bool(sites)
+        if is_no_deeper or not loop.is_serial or not _is_open(sch, loop):
             continue
         touched = max(
             reads[0].footprint(sch.tile_under(consumer, loop), *reads[1:])
@@ -125,10 +122,7 @@ def _is_open(sch: Schedule, loop: Loop) -> bool:
             return loop in between or loop in plan.roles[Role.PANEL]
     for block in sch.children(loop):
         info, plan, axes = sch.info(block), sch.plan_of(block), sch.loop_axes(block)[loop]
-        if (
-            info is None
-            or axes.intersection(info.reduction_axes)
-            or (plan and plan.vector_axis in axes)
-        ):
+        is_lanes = plan is not None and plan.vector_axis in axes
+        if info is None or is_lanes or axes.intersection(info.reduction_axes):
             return False
     return True
