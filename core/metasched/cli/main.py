@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from metasched.cli import inspecting, tuning
+from metasched.cli import inspecting, sampling, tuning
 from metasched.cli.options import import_compiler
 from metasched.errors import MetaschedError, UsageError, unknown
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*tuning.COMMANDS, *inspecting.COMMANDS],
+    commands=[*tuning.COMMANDS, *sampling.COMMANDS, *inspecting.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Plugins may add commands: 'metasched plugins' lists them.",
 )

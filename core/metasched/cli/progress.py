@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -24,6 +24,10 @@ def format_seconds(seconds: float) -> str:
 
 def format_speed(latency: float, gflops: float | None) -> str:
     return format_seconds(latency) + (f", {gflops:.1f} GFLOP/s" if gflops else "")
+
+
+def format_counts(failures: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {cause}" for cause, count in sorted(failures.items()))
 
 
 def describe(progress: Progress) -> str:

@@ -1,15 +1,14 @@
-"""The commands that make kernels: tune, build and sample."""
+"""The commands that make kernels: tune and build."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from metasched.cli import options
-from metasched.cli.progress import format_seconds, format_speed, progress_display
+from metasched.cli.progress import format_counts, format_seconds, format_speed, progress_display
 
 if TYPE_CHECKING:
     from metasched.driver.tune import TuneResult
@@ -61,7 +60,7 @@ def _summary(result: TuneResult) -> str:
         f"trials    {result.trials} in {result.wall_s:.1f} s, {result.reused} from the store"
     )
     if result.failures:
-        lines.append(f"failures  {_counts(result.failures)}")
+        lines.append(f"failures  {format_counts(result.failures)}")
     lines.append(f"artifact  {result.artifact or 'none: add -o DIR, or run metasched build'}")
     return "\n".join(lines)
 
@@ -86,38 +85,4 @@ def build(as_json: bool, **arguments: Any) -> None:
     click.echo(f"checked   on {result.checked_on}\nartifact  {result.artifact}")
 
 
-@click.command(epilog=options.WORKLOAD_HELP)
-@click.argument("workload")
-@click.option("-n", type=int, default=10, show_default=True, help="How many programs to draw.")
-@click.option("--check", is_flag=True, help="Compare each with the unscheduled program.")
-@options.output("Keep each program's generated source and schedule here.")
-@options.seed
-@options.wide
-@options.shared
-def sample(as_json: bool, db: object, **arguments: Any) -> int:
-    """Draw programs from a space and compile them. Nothing is timed or stored."""
-    options.start_workers()
-    from metasched.driver.sample import sample
-
-    result = sample(**arguments)
-    if result.not_compiled:
-        click.echo(f"warning: not compiled for the target. {result.not_compiled}", err=True)
-    firsts = {s.failure.cause: s.failure for s in reversed(result.samples) if s.failure}
-    for failure in firsts.values():
-        click.echo(f"first failure of its kind, {failure}", err=True)
-    report: dict[str, Any] = {"sampled": result.sampled, "valid": result.valid}
-    if result.checked_on:
-        report |= {"correct": result.correct, "checked_on": result.checked_on}
-    if as_json:
-        options.print_json(report | {"failures": result.failures})
-    else:
-        for key, value in (report | {"failures": _counts(result.failures) or "none"}).items():
-            click.echo(f"{key.replace('_', ' '):12}{value}")
-    return int(result.valid == 0 or result.correct not in (None, result.valid))
-
-
-def _counts(failures: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {cause}" for cause, count in sorted(failures.items()))
-
-
-COMMANDS = [tune, build, sample]
+COMMANDS = [tune, build]
