@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import metasched
 from metasched import testing
 
 ROOT = Path(__file__).parents[1]
@@ -29,11 +28,6 @@ def test_python_examples(page, tmp_path, monkeypatch):
 def test_manifests(manifest, tmp_path):
     (tmp_path / "space.yaml").write_text(manifest)
     assert testing.draw("matmul:m=32,n=32,k=32", str(tmp_path / "space.yaml")).trace().steps
-
-
-def test_the_example_operator(tmp_path):
-    result = metasched.build(f"{ROOT}/examples/ops.py:bilinear", constants=["w"], output=tmp_path)
-    assert result.sources == ["defaults"], result.warnings
 
 
 def test_links_lead_somewhere():

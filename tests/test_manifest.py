@@ -65,12 +65,20 @@ def test_a_resolved_space_is_a_manifest_for_the_same_space(cli, load):
         BASE.replace("\n", "\r\n"),
         BASE.encode("utf-16"),
         BASE.replace("spread: 2", 'spread: "2"').replace("version: 1", "version: '1'"),
+        b"\xfe\xff" + BASE.encode("utf-16-be"),
+        "x-tiles: &tiles {spread: 2}\n" + BASE.replace("{structure: SSRSRS, spread: 2}", "*tiles"),
+        f"---\n{BASE}description:\n...\n",
         BASE + "    with:  # 設定なし\n",
         BASE.replace("{structure: SSRSRS,", "{<<: &shared {structure: SSRSRS},"),
     ],
 )
 def test_a_manifest_as_people_save_it(load, saved):
     assert load(saved).key == load(BASE).key
+
+
+def test_a_leading_zero_is_not_octal(load):
+    space = load("version: 1\nrules: [{use: unroll, with: {max_bodies: 064}}]")
+    assert space.rules[0].max_bodies == 64
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
@@ -92,6 +100,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (BASE.replace("SSRSRS", "RRS"), ":8: .*'structure'.*pattern.*'RRS'"),
         (BASE.replace("spread: 2", "spread: -1"), ":8: .*'spread'.*greater than 0"),
         (BASE.replace("spread: 2", "ragged: perhaps"), ":8: .*'ragged'.*boolean"),
+        ("version: 1\nrequires: [vectorise]", ":2: .*Did you mean 'vectorize'"),
+        ("version: 1\ntarget: cpus", ":2: .*Did you mean 'cpu'"),
         ("version: 1\nextends: space.yaml", ":2: 'extends' goes in a circle"),
         ("version: 1\nextends: gone.yaml", ":2: there is no file"),
         ("version: 1\nname: !!python/object/apply:os.getpid []", ":2: this is not valid YAML"),

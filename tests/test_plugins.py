@@ -30,6 +30,11 @@ SOUND = RULE.format(rule="mine", hook="metasched_rules")
         (RULE.format(rule="mine", hook="metasched_rule"), "Did you mean 'metasched_rules'"),
         (RULE.format(rule="unroll", hook="metasched_rules"), "already taken rule 'unroll'"),
         (SOUND + "METASCHED_API = 2", "API version 2"),
+        (SOUND.replace("@metasched.hookimpl", ""), "needs the decorator @metasched.hookimpl"),
+        (SOUND.replace("[Mine]", "Mine"), "must return a collection"),
+        (SOUND.replace("[Mine]", "[Mine()]"), "must list subclasses of Rule"),
+        (SOUND.replace("[Mine]", "[Mine, Mine]"), "registers rule 'mine' twice"),
+        (SOUND.replace("name =", "nmae ="), "needs a `name`"),
     ],
 )
 def test_a_broken_plugin_breaks_only_the_spaces_that_need_it(install_plugin, source, error):
@@ -47,6 +52,13 @@ def test_a_stranger_cannot_take_a_plugins_name(install_plugin):
     assert "already taken" in next(
         p.error for p in registry.plugins if p.distribution == "acme-tile"
     )
+
+
+def test_what_a_plugin_prints_stays_out_of_the_results(install_plugin, cli):
+    install_plugin("chatty", SOUND + "print('hello')")
+    outcome = cli("plugins", "--json")
+    assert ["mine"] in [plugin["rules"] for plugin in outcome.json]
+    assert "hello" in outcome.err
 
 
 EVERYTHING = """
@@ -122,7 +134,7 @@ def imports(path):
 
 def test_plugins_use_the_public_api_alone_and_the_core_uses_no_plugin():
     root = Path(__file__).parents[1]
-    plugin_files = list(root.glob("plugins/*/metasched_*/**/*.py"))
+    plugin_files = [*root.glob("plugins/*/metasched_*/**/*.py"), *root.glob("examples/*.py")]
     assert plugin_files
     for path in plugin_files:
         assert [m for m in imports(path) if m.startswith(("metasched.", "metasched_"))] == [], path

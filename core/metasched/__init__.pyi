@@ -67,6 +67,7 @@ from .measure.measurer import Measurer as Measurer
 from .measure.measurer import Request as Request
 from .plugins.backend import Backend as Backend
 from .plugins.backend import Executable as Executable
+from .plugins.hookspecs import API_VERSION as API_VERSION
 from .plugins.hookspecs import hookimpl as hookimpl
 from .plugins.reader import Reader as Reader
 from .search.proposer import Proposer as Proposer

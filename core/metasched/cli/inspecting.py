@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from metasched.cli import options
+from metasched.cli.tables import columns
 from metasched.errors import UsageError
 
 if TYPE_CHECKING:
@@ -42,11 +43,12 @@ def show(
 
 
 @click.command()
+@options.plugin
 @options.disable_plugin
 @options.as_json
-def plugins(disable_plugins: tuple[str, ...], as_json: bool) -> None:
+def plugins(plugins: tuple[Path, ...], disable_plugins: tuple[str, ...], as_json: bool) -> None:
     """List the installed plugins, and what each provides."""
-    found = _discover(disable_plugins).plugins
+    found = options.discover(disable_plugins, plugins).plugins
     if as_json:
         fields = ("name", "version", "distribution", "error")
         options.print_json(
@@ -64,13 +66,18 @@ def plugins(disable_plugins: tuple[str, ...], as_json: bool) -> None:
 @click.command()
 @click.argument("space", metavar="[NAME|FILE]", required=False)
 @click.option("--space", "space_option", hidden=True)
+@options.plugin
 @options.disable_plugin
 @options.as_json
 def spaces(
-    space: str | None, space_option: str | None, disable_plugins: tuple[str, ...], as_json: bool
+    space: str | None,
+    space_option: str | None,
+    plugins: tuple[Path, ...],
+    disable_plugins: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """List the spaces. Given one, check it and print it with every option resolved."""
-    registry = _discover(disable_plugins)
+    registry = options.discover(disable_plugins, plugins)
     import yaml
 
     from metasched.space.resolve import load_space
@@ -80,14 +87,14 @@ def spaces(
         if as_json:
             options.print_json(manifest)
         else:
-            click.echo(yaml.safe_dump(manifest, sort_keys=False), nl=False)
+            click.echo(yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True), nl=False)
         return
     rows = [_space_row(name, registry) for name in registry.all("space")]
     if as_json:
         options.print_json(rows)
         return
-    for row in rows:
-        click.echo(f"{row['name']:18}{row.get('description', 'unavailable: ' + str(row['error']))}")
+    lines = [(row["name"], row.get("description", f"unavailable: {row['error']}")) for row in rows]
+    click.echo("\n".join(columns(lines)))
 
 
 def _space_row(name: str, registry: Registry) -> dict[str, Any]:
@@ -117,13 +124,6 @@ def doctor(db: Path | None, as_json: bool) -> int:
         for finding in findings:
             click.echo(f"{'ok' if finding.ok else 'FAILED':8}{finding.check:16}{finding.detail}")
     return int(not all(finding.ok for finding in findings))
-
-
-def _discover(disabled: tuple[str, ...]) -> Registry:
-    options.import_compiler()
-    from metasched.plugins.registry import Registry
-
-    return Registry.discover(disabled)
 
 
 COMMANDS = [show, plugins, spaces, doctor]

@@ -4,8 +4,7 @@ import sys
 
 import click
 
-from metasched.cli import inspecting, sampling, tuning
-from metasched.cli.options import import_compiler
+from metasched.cli import authoring, inspecting, options, sampling, tuning
 from metasched.errors import MetaschedError, UsageError, unknown
 
 
@@ -13,10 +12,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if command := super().get_command(ctx, cmd_name):
             return command
-        import_compiler()
-        from metasched.plugins.registry import Registry
-
-        provided: dict[str, click.Command] = Registry.discover().all("command")
+        provided: dict[str, click.Command] = options.discover().all("command")
         if cmd_name not in provided:
             raise UsageError(unknown("command", cmd_name, [*self.commands, *provided]))
         return provided[cmd_name]
@@ -24,7 +20,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*tuning.COMMANDS, *sampling.COMMANDS, *inspecting.COMMANDS],
+    commands=[*tuning.COMMANDS, *sampling.COMMANDS, *inspecting.COMMANDS, *authoring.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Plugins may add commands: 'metasched plugins' lists them.",
 )

@@ -3,14 +3,17 @@
 import importlib
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from metasched.measure.forkserver import ForkServer
 from metasched.quick_import import without_torch
+
+if TYPE_CHECKING:
+    from metasched.plugins.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,6 +57,14 @@ db = click.option(
 disable_plugin = click.option(
     "--disable-plugin", "disable_plugins", multiple=True, metavar="NAME", help="Leave a plugin out."
 )
+plugin = click.option(
+    "--plugin",
+    "plugins",
+    multiple=True,
+    type=Path,
+    metavar="FILE.py",
+    help="Load a plugin that is not installed. With no --space, its rules join the default one.",
+)
 seed = click.option("--seed", type=int, default=0, help="Seeds every random choice.")
 wide = click.option("--wide", is_flag=True, help="No priors: all legal choices are equally likely.")
 shared = _all_of(
@@ -71,6 +82,7 @@ shared = _all_of(
         metavar="NAME",
         help="This input is a constant weight, which may be packed ahead of time. Repeatable.",
     ),
+    plugin,
     disable_plugin,
     db,
     as_json,
@@ -86,6 +98,13 @@ def output(help_text: str, *, required: bool = False) -> Callable[[F], F]:
 def import_compiler() -> None:
     with without_torch():
         importlib.import_module("tvm")
+
+
+def discover(disabled: Iterable[str] = (), files: Iterable[Path] = ()) -> "Registry":
+    import_compiler()
+    from metasched.plugins.registry import Registry
+
+    return Registry.discover(disabled, files)
 
 
 def start_workers() -> None:

@@ -19,12 +19,18 @@ from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Built
 from metasched.measure.deadline import Deadline
-from metasched.search.proposer import Proposer
+from metasched.search.proposer import SCHEDULING, Proposer
+from metasched.space import explanation
+from metasched.space.explanation import Explanation
+from metasched.space.observe import observe
+
+_SIZE_DRAWS = 32
 
 
 @dataclass
 class Sample:
     workload: Workload
+    recipe: Recipe
     candidate: Candidate | None = None
     failure: Failure | None = None
     is_valid: bool = False
@@ -38,6 +44,8 @@ class SampleResult:
     """The target that the check ran on, which may be a stand-in. None with no check."""
     not_compiled: str | None = None
     """Where the target's compiler is missing, so that only its source was generated: the fix."""
+    explanations: tuple[Explanation, ...] = ()
+    """With `explain`, one for each task."""
 
     @property
     def sampled(self) -> int:
@@ -61,6 +69,7 @@ def sample(
     n: int = 10,
     *,
     check: bool = False,
+    explain: bool = False,
     output: PathLike | None = None,
     seed: int = 0,
     wide: bool = False,
@@ -69,7 +78,7 @@ def sample(
     """Draw `n` programs for each task and compile them. Nothing is timed or stored.
 
     `check` compares each with the unscheduled program. `output` gets each one's generated source
-    and schedule.
+    and schedule. `explain` tells what each rule did, what refused samples, and the space's size.
     """
     if n < 1:
         raise UsageError(f"the number of samples must be 1 or more, not {n}.")
@@ -84,16 +93,31 @@ def sample(
         for task in session.program.tasks:
             recipes = [Recipe(rng.getrandbits(32), explore=1.0, wide=wide) for _ in range(n)]
             proposer = Proposer(session.space, task.workload, session.target, session.bench.workers)
-            for outcome in proposer.attempt(recipes, Deadline()).values():
+            for position, outcome in proposer.attempt(recipes, Deadline()).items():
                 samples.append(
-                    Sample(task.workload, failure=outcome)
+                    Sample(task.workload, recipes[position], failure=outcome)
                     if isinstance(outcome, Failure)
-                    else Sample(task.workload, outcome)
+                    else Sample(task.workload, recipes[position], outcome)
                 )
         _compile(session, samples, check=check, has_compiler=missing is None)
         if output is not None:
             _write_sources(session, samples, Path(output))
-        return SampleResult(samples, str(session.bench.checker.target) if check else None, missing)
+        by_task = [samples[first : first + n] for first in range(0, len(samples), n)]
+        explanations = tuple(_explain(session, own, rng) for own in by_task if explain)
+        checked_on = str(session.bench.checker.target) if check else None
+        return SampleResult(samples, checked_on, missing, explanations)
+
+
+def _explain(session: Session, samples: list[Sample], rng: random.Random) -> Explanation:
+    workload, workers = samples[0].workload, session.bench.workers
+    watch = partial(observe, session.space, workload, session.target)
+    runs = workers.map([partial(watch, sample.recipe) for sample in samples], SCHEDULING)
+    # Where rules hang or crash, further draws would only cost their deadlines.
+    draws = 1 if any(isinstance(run, Failure) for run in runs) else max(_SIZE_DRAWS, len(samples))
+    uniform = [Recipe(rng.getrandbits(32), explore=1.0, wide=True) for _ in range(draws)]
+    uniform_runs = workers.map([partial(watch, recipe) for recipe in uniform], SCHEDULING)
+    failures = [sample.failure for sample in samples]
+    return explanation.explain(workload.name, session.space, runs, failures, uniform_runs)
 
 
 def _missing_compiler(session: Session) -> str | None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeAlias, TypedDict
 
 import psutil
@@ -19,7 +18,7 @@ from metasched.measure.builder import Builder
 from metasched.measure.forkserver import ForkServer
 from metasched.plugins.backend import Backend
 from metasched.plugins.registry import Registry
-from metasched.space.resolve import load_space
+from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
 
 PathLike = str | os.PathLike[str]
@@ -31,14 +30,16 @@ _COPIES_IN_A_CHECK = 6
 class Settings(TypedDict, total=False):
     """The options that `tune`, `build` and `sample` share."""
 
-    space: PathLike | Space | None
-    """A name, a manifest file or a `Space`. By default, the one named after the kind of target."""
+    space: SpaceLike | None
+    """A name, a manifest, a `Space`, or a function that schedules. By default, the target's."""
     target: str | None
     """`host`, `cpu:MCPU`, or a plugin's, such as `cuda:sm_90`."""
     threads: int | None
     """By default, the cores that this process may use."""
     constants: Iterable[str]
     """The names of the inputs that are constant, and may be packed ahead of time."""
+    plugins: Iterable[PathLike]
+    """Python files to load as plugins. With no `space`, their rules join the default one."""
     disable_plugins: Iterable[str]
 
 
@@ -62,7 +63,7 @@ def open_session(
     for key in settings.keys() - Settings.__annotations__.keys():
         raise TypeError(unknown("argument", key, Settings.__annotations__))
     with ForkServer.shared() as server:
-        registry = Registry.discover(settings.get("disable_plugins", ()))
+        registry = discover(settings)
         space, builder = _space_and_builder(registry, settings)
         program = read_program(workload, settings.get("constants", ()), registry)
         _require_memory(program.whole)
@@ -70,6 +71,10 @@ def open_session(
             builder.backend.require_toolchain(builder.target)
         with contextlib.closing(Bench(server, builder)) as bench:
             yield Session(registry, program, space, bench)
+
+
+def discover(settings: Settings) -> Registry:
+    return Registry.discover(settings.get("disable_plugins", ()), settings.get("plugins", ()))
 
 
 def read_program(workload: WorkloadLike, constants: Iterable[str], registry: Registry) -> Program:
@@ -107,11 +112,12 @@ def _space_and_builder(registry: Registry, settings: Settings) -> tuple[Space, B
         settings.get("target"),
         settings.get("threads"),
     )
-    if chosen is None:
+    if chosen is None or callable(chosen):
         builder = make_builder(registry, target, threads)
-        return load_space(builder.target.kind, registry), builder
-    if not isinstance(chosen, Space):
-        chosen = load_space(chosen if isinstance(chosen, str) else Path(chosen), registry)
+        kind = builder.target.kind
+        space = load_space(chosen, registry, kind) if chosen else default_space(kind, registry)
+        return space, builder
+    chosen = load_space(chosen, registry)
     builder = make_builder(registry, target or chosen.target, threads)
     if chosen.target != builder.target.kind:
         raise UsageError(

@@ -7,7 +7,7 @@ from typing import Literal
 
 from metasched.artifact.folder import MANIFEST, Artifact
 from metasched.driver.export import SCHEDULES
-from metasched.driver.session import Settings, make_builder, read_program
+from metasched.driver.session import Settings, discover, make_builder, read_program
 from metasched.errors import UsageError
 from metasched.ir.staging import stage
 from metasched.ir.workload import Workload
@@ -24,7 +24,7 @@ Form = Literal["python", "loops", "asm"]
 
 def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> str:
     """`what` is an artifact's folder or a workload. None is the workload that was tuned last."""
-    registry = Registry.discover(settings.get("disable_plugins", ()))
+    registry = discover(settings)
     if what is not None and (Path(what).is_dir() or Path(what).name == MANIFEST):
         artifact = Artifact.read(Path(what) if Path(what).is_dir() else Path(what).parent)
         target = artifact.target

@@ -62,6 +62,8 @@ class Recorder:
         """The rule at work, which is credited with new steps."""
         self.scope = ""
         """Where that rule is at work, which prefixes the labels of new blocks."""
+        self.refusals: list[str] = []
+        """Why each illegal primitive was refused, whether or not its rule carried on."""
         self._steps: list[Step] = []
         self._queries: set[int] = set()
         self._answers: dict[tuple[str, tuple[Any, ...]], Any] = {}
@@ -82,7 +84,8 @@ class Recorder:
             if isinstance(error, MetaschedError):
                 raise
             reason = str(error).strip().rpartition("\n")[2].removeprefix("ScheduleError: ")
-            raise Reject(f"{op}: {reason}") from error
+            self.refusals.append(f"{op}: {reason}")
+            raise Reject(self.refusals[-1]) from error
         result: Any = None
         names: str | tuple[str, ...] | None = None
         if isinstance(outcome, s_tir.schedule.SBlockRV | s_tir.schedule.LoopRV):
@@ -132,6 +135,10 @@ class Recorder:
                 needed.add(position)
                 needed.update(introduced[name] for name in self._steps[position].argument_names)
         return tuple(self._steps[position] for position in sorted(needed))
+
+    def changes(self) -> list[str]:
+        """The primitives applied so far, without the queries."""
+        return [step.op for i, step in enumerate(self._steps) if i not in self._queries]
 
     def _handle(self, rv: Any) -> Handle:
         sref = self.tvm.get_sref(rv)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import pydantic
 from typing_extensions import dataclass_transform
 
+from metasched.errors import UsageError
 from metasched.language.recorder import Block
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ class Rule:
     def configure(cls, options: dict[str, Any]) -> "Rule":
         """An instance with checked options. Raises pydantic's `ValidationError`."""
         return _adapter(cast(Any, cls)).validate_python(options)
+
+    @classmethod
+    def schema(cls, references: str = "#/$defs/") -> dict[str, Any]:
+        """A JSON Schema of the options, with their docstrings."""
+        return _adapter(cast(Any, cls)).json_schema(ref_template=references + "{model}")
 
     @classmethod
     def phases(cls) -> list[str]:
@@ -73,4 +79,10 @@ class Rule:
 
 @functools.cache
 def _adapter(rule: Any) -> pydantic.TypeAdapter[Rule]:
-    return pydantic.TypeAdapter(rule)
+    try:
+        return pydantic.TypeAdapter(rule)
+    except pydantic.PydanticUserError as error:
+        raise UsageError(
+            f"rule '{rule.name}' ({rule.__module__}) has an option of a type that no manifest can "
+            f"hold. If it is no option, mark it ClassVar. {error.message.partition('. ')[0]}."
+        ) from None

@@ -41,6 +41,7 @@ class Sampler:
         self._recipe = recipe
         self._rng = random.Random(recipe.seed)
         self.decisions: dict[str, Decision] = {}
+        self.defaults: dict[str, Value] = {}
 
     def decide(self, site: str, distribution: Distribution[V]) -> V:
         while site in self.decisions:  # A site inside a loop is reached more than once.
@@ -49,6 +50,7 @@ class Sampler:
         value = self._starting_value(site, distribution)
         if site in recipe.mutate and (neighbours := distribution.neighbours(value)):
             value = distribution.draw(self._rng, neighbours, uniform=recipe.wide)
+        self.defaults[site] = distribution.default
         is_default = value == distribution.default
         self.decisions[site] = Decision(site, value, is_default, len(distribution.support))
         return value

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, s_tir, tirx
@@ -11,13 +12,26 @@ from metasched.ir.blocks import BlockInfo, analyse
 from metasched.ir.exprs import constant, find
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
-from metasched.language.distributions import Distribution, V
+from metasched.language.distributions import Distribution, V, Value
 from metasched.language.plan import Plan
 from metasched.language.primitives import Intrinsics, Primitives
 from metasched.language.recorder import Block, Loop
 from metasched.language.rule import Rule
-from metasched.language.sampler import Recipe, Sampler
+from metasched.language.sampler import Decision, Recipe, Sampler
 from metasched.language.trace import Trace
+
+
+@dataclass(frozen=True)
+class Journal:
+    """All that has happened in a run so far, each kind in order, for explaining it."""
+
+    changes: list[str]
+    """The primitives applied."""
+    refusals: list[str]
+    """The primitives refused, and why."""
+    sites: list[tuple[Decision, Value]]
+    """Each decision, with its site's default."""
+    claims: list[Block]
 
 
 class Schedule(Primitives):
@@ -43,6 +57,11 @@ class Schedule(Primitives):
     def trace(self) -> Trace:
         decisions = tuple(self._sampler.decisions.values())
         return Trace(self._recorder.steps(), decisions, self._error)
+
+    def journal(self) -> Journal:
+        recorder, sampler = self._recorder, self._sampler
+        sites = [(d, sampler.defaults[site]) for site, d in sampler.decisions.items()]
+        return Journal(recorder.changes(), list(recorder.refusals), sites, list(self._plans))
 
     @contextlib.contextmanager
     def acting_as(self, rule: str, block: Block | None = None) -> Iterator[None]:

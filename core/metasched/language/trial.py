@@ -22,6 +22,12 @@ class Failure:
     def __str__(self) -> str:
         return f"{self.cause}: {self.detail}"
 
+    @property
+    def headline(self) -> str:
+        """The line of `detail` that says most: the last of a traceback, and else the first."""
+        lines = self.detail.strip().splitlines() or [""]
+        return lines[-1 if self.cause in ("rule", "compile") else 0].strip()
+
 
 @dataclass(frozen=True, eq=False)
 class Candidate:

@@ -1,5 +1,10 @@
 """Finding the installed plugins, and what they register."""
 
+import contextlib
+import difflib
+import inspect
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -9,7 +14,9 @@ from typing import Any
 import pluggy
 
 from metasched.errors import UsageError, unknown
+from metasched.language.rule import Rule
 from metasched.plugins import hookspecs
+from metasched.plugins.files import PluginFile
 
 GROUP = "metasched"
 _OWN_DISTRIBUTION = "metasched"
@@ -29,18 +36,21 @@ _HOOKS = {
 
 @dataclass
 class Plugin:
-    """An installed plugin. One with an error registers nothing."""
+    """One with an error registers nothing."""
 
     name: str
     distribution: str
     version: str
+    is_installed: bool = True
+    """If not, `distribution` is its file and `version` a digest of its source."""
     error: str | None = None
     provides: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For each kind of thing, such as "rule", those registered by name."""
 
     @property
     def failure(self) -> str:
-        return f"Plugin '{self.name}' ({self.distribution}) did not load: {self.error}."
+        stop = "" if str(self.error).endswith((".", "?")) else "."
+        return f"Plugin '{self.name}' ({self.distribution}) did not load: {self.error}{stop}"
 
     def names(self, kind: str) -> list[str]:
         return list(self.provides.get(kind, {}))
@@ -54,8 +64,13 @@ class Registry:
         self.disabled = frozenset(disabled)
 
     @classmethod
-    def discover(cls, disabled: Iterable[str] = ()) -> "Registry":
-        """Load each installed plugin on its own, so that a broken one spoils no other."""
+    def discover(
+        cls, disabled: Iterable[str] = (), files: Iterable[str | os.PathLike[str]] = ()
+    ) -> "Registry":
+        """Load each installed plugin on its own, so that a broken one spoils no other.
+
+        Those in `files` were asked for by name, so a fault in one of them raises `UsageError`.
+        """
         registry = cls(disabled)
         entry_points = _entry_points()
         installed = {entry.name for entry in entry_points}
@@ -65,6 +80,12 @@ class Registry:
             if entry.name not in registry.disabled:
                 assert entry.dist is not None
                 registry.add(Plugin(entry.name, entry.dist.name, entry.dist.version), entry.load)
+        for path in [files] if isinstance(files, str | os.PathLike) else files:
+            file = PluginFile.at(Path(path))
+            plugin = Plugin(file.name, str(file.path), file.digest, is_installed=False)
+            registry.add(plugin, file.load)
+            if plugin.error:
+                raise UsageError(plugin.failure)
         return registry
 
     def add(self, plugin: Plugin, load: Callable[[], object]) -> None:
@@ -72,7 +93,8 @@ class Registry:
         try:
             if rival := next((p for p in self.plugins if p.name == plugin.name), None):
                 raise UsageError(f"{rival.distribution} has already taken the plugin's name")
-            provides = _collect(load())
+            with contextlib.redirect_stdout(sys.stderr):  # Results alone go to stdout.
+                provides = _collect(load())
             for kind, things in provides.items():
                 for name in things:
                     if owner := self.owner(kind, name):
@@ -103,12 +125,15 @@ class Registry:
 
     def require(self, name: str) -> None:
         """Raise `UsageError`, with the fix, unless the plugin `name` is loaded."""
-        if name in self.disabled:
-            raise UsageError(f"plugin '{name}' is needed. Drop --disable-plugin {name}.")
-        plugin = next((p for p in self.plugins if p.name == name), None)
+        plugins = {_normalised(plugin.name): plugin for plugin in reversed(self.plugins)}
+        plugin = plugins.get(_normalised(name))
         if plugin is None:
+            if name in self.disabled:
+                raise UsageError(f"plugin '{name}' is needed. Drop --disable-plugin {name}.")
+            near = difflib.get_close_matches(_normalised(name), plugins, n=1, cutoff=0.7)
+            hint = f"Did you mean '{near[0]}'? If not, install" if near else "Install"
             raise UsageError(
-                f"plugin '{name}' is not installed. Install metasched-plugin-{name}; from a "
+                f"plugin '{name}' is not installed. {hint} metasched-plugin-{name}; from a "
                 f"checkout that holds it, with: pip install ./plugins/{name}"
             )
         if plugin.error:
@@ -129,29 +154,54 @@ def _entry_points() -> list[metadata.EntryPoint]:
 
 
 def _distribution(entry: metadata.EntryPoint) -> str:
-    return entry.dist.name.lower().replace("_", "-") if entry.dist else ""
+    return _normalised(entry.dist.name) if entry.dist else ""
+
+
+def _normalised(name: str) -> str:
+    return name.lower().replace("_", "-")
 
 
 def _collect(module: object) -> dict[str, dict[str, Any]]:
     wanted = getattr(module, "METASCHED_API", hookspecs.API_VERSION)
     if wanted != hookspecs.API_VERSION:
         raise UsageError(
-            f"it needs plugin API version {wanted}, and this metasched has {hookspecs.API_VERSION}"
+            f"it needs plugin API version {wanted!r}, and this metasched has version "
+            f"{hookspecs.API_VERSION}. Upgrade the older of the two"
         )
     manager = pluggy.PluginManager("metasched")
     manager.add_hookspecs(hookspecs)
     manager.register(module)
-    for hook in manager.get_hookcallers(module) or ():
-        if not hook.has_spec():
-            raise UsageError(unknown("hook", hook.name, _HOOKS.values()))
+    marked = {hook.name for hook in manager.get_hookcallers(module) or ()}
+    functions = {name for name, _ in inspect.getmembers(module, inspect.isroutine)}
+    meant = marked | {name for name in functions if name.startswith("metasched_")}
+    for name in sorted(meant.difference(_HOOKS.values())):
+        raise UsageError(unknown("hook", name, _HOOKS.values()))
+    for name in sorted(meant - marked):
+        raise UsageError(f"{name} needs the decorator @metasched.hookimpl")
     return {
-        kind: _by_name(things)
+        kind: _by_name(kind, things)
         for kind, hook in _HOOKS.items()
         for things in getattr(manager.hook, hook)()
     }
 
 
-def _by_name(things: Any) -> dict[str, Any]:
-    if isinstance(things, Mapping):
-        return dict(things)
-    return {thing.stem if isinstance(thing, Path) else thing.name: thing for thing in things}
+def _by_name(kind: str, things: Any) -> dict[str, Any]:
+    if not isinstance(things, Iterable) or isinstance(things, str):
+        raise UsageError(f"{_HOOKS[kind]} must return a collection, not {things!r}")
+    named: dict[str, Any] = {}
+    for thing in things:
+        name = thing if isinstance(things, Mapping) else _name(kind, thing)
+        if name in named:
+            raise UsageError(f"it registers {kind} '{name}' twice")
+        named[name] = things[name] if isinstance(things, Mapping) else thing
+    return named
+
+
+def _name(kind: str, thing: Any) -> str:
+    if kind == "space":
+        return Path(thing).stem
+    if kind == "rule" and not (isinstance(thing, type) and issubclass(thing, Rule)):
+        raise UsageError(f"metasched_rules must list subclasses of Rule, not {thing!r}")
+    if not isinstance(name := getattr(thing, "name", None), str):
+        raise UsageError(f"the {kind} {thing!r} needs a `name`")
+    return name

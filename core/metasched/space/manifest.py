@@ -1,5 +1,6 @@
 """Reading one manifest file. Every error carries the file and the line."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,8 @@ FORMAT = 1
 MAX_BYTES = 256 << 10
 MAX_NODES = 20_000
 MAX_DEPTH = 32
+OWN_KEYS = "x-"
+"""Top-level keys that start so are the writer's own, as a place for anchors."""
 
 Location = tuple[int | str, ...]
 
@@ -21,14 +24,19 @@ def _none_as(empty: type) -> pydantic.BeforeValidator:
     return pydantic.BeforeValidator(lambda value: empty() if value is None else value)
 
 
-class Entry(pydantic.BaseModel, extra="forbid"):
+class Entry(pydantic.BaseModel, extra="forbid", use_attribute_docstrings=True):
     """One item under `rules`."""
 
     use: str | None = None
+    """The rule to add. One that is inherited keeps its place and its other options."""
     options: Annotated[dict[str, Any], _none_as(dict)] = pydantic.Field({}, alias="with")
+    """The rule's options."""
     before: str | None = None
+    """Put it in front of this rule."""
     after: str | None = None
+    """Put it behind this rule."""
     remove: str | None = None
+    """An inherited rule to leave out."""
 
     @pydantic.model_validator(mode="after")
     def _one_action(self) -> "Entry":
@@ -41,14 +49,41 @@ class Entry(pydantic.BaseModel, extra="forbid"):
         return self
 
 
-class Manifest(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class Manifest(
+    pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True
+):
+    """A metasched search space."""
+
     version: int
+    """The format's version: 1."""
     name: str | None = None
-    description: str = ""
+    """What messages and reports call it. By default, the file's name."""
+    description: Annotated[str, _none_as(str)] = ""
+    """A line for `metasched spaces`."""
     extends: str | None = None
+    """A space to start from: a name, or a file relative to this one."""
     target: str | None = None
+    """The kind of target. By default that of the space that it extends, or else `cpu`."""
     requires: Annotated[list[str], _none_as(list)] = []
+    """The plugins that it needs. For a missing one, the error says what to install."""
     rules: Annotated[list[Entry], _none_as(list)] = []
+    """Within each phase, rules run in this order."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `064` as 64, `1:30` and dates as text. YAML 1.1 would give 52, 90 and an object."""
+
+    def construct_number(self, node: yaml.ScalarNode) -> object:
+        if re.fullmatch(r"[-+]?0\d+", node.value):
+            return int(node.value)
+        if ":" in node.value:
+            return node.value
+        return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 @dataclass(frozen=True)
@@ -78,9 +113,10 @@ class ManifestFile:
 
     def parse(self) -> Manifest:
         try:
-            data = yaml.SafeLoader("").construct_document(self.root)
+            data = _Loader("").construct_document(self.root)
         except (yaml.YAMLError, ValueError) as error:
             raise _malformed(self.path, error) from None
+        data = {key: value for key, value in data.items() if not str(key).startswith(OWN_KEYS)}
         if "version" in data and str(data["version"]) not in (f"{FORMAT}", f"{FORMAT}.0"):
             raise self.error(
                 ("version",),

@@ -2,21 +2,62 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 import pydantic
 
 from metasched.errors import UsageError, unknown
 from metasched.language.rule import Rule
 from metasched.plugins.registry import Registry
+from metasched.space.handwritten import ScheduleFunction, space_of
 from metasched.space.manifest import Entry, Location, ManifestFile
 from metasched.space.space import Space
 
+SpaceLike: TypeAlias = str | os.PathLike[str] | Space | ScheduleFunction
 
-def load_space(name_or_file: str | Path, registry: Registry) -> Space:
-    """The space with this name, or the one in this file."""
-    return _resolve(_locate(name_or_file, Path(), registry), registry, ())
+
+def load_space(space: SpaceLike, registry: Registry, target: str = "cpu") -> Space:
+    """By name, from a file, as it is, or from a function for that kind of `target`."""
+    if callable(space):
+        space = space_of(space, target)
+    elif not isinstance(space, Space):
+        path = _locate(space if isinstance(space, str) else Path(space), Path(), registry)
+        space = _resolve(path, registry, ())
+    owners = filter(None, (registry.owner("rule", rule.name) for rule in space.rules))
+    drafts = sorted({plugin.version for plugin in owners if not plugin.is_installed})
+    return dataclasses.replace(
+        space,
+        library={**registry.all("rule"), **space.library},
+        intrinsics={**registry.all("intrinsic"), **space.intrinsics},
+        revision=space.revision or "".join(drafts),
+    )
+
+
+def default_space(target: str, registry: Registry) -> Space:
+    """The one named after a kind of target. Rules from `--plugin` files come first in it."""
+    space = load_space(target, registry)
+    drafts = []
+    for plugin in (plugin for plugin in registry.plugins if not plugin.is_installed):
+        for name, rule_class in plugin.provides.get("rule", {}).items():
+            if name not in (rule.name for rule in space.rules):
+                drafts.append(_with_defaults(rule_class))
+    space = dataclasses.replace(space, rules=(*drafts, *space.rules), revision="")
+    return load_space(space, registry)
+
+
+def _with_defaults(rule_class: type[Rule]) -> Rule:
+    try:
+        return rule_class.configure({})
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(
+            f"rule '{rule_class.name}' cannot run on its defaults "
+            f"({': '.join([*map(str, problem['loc']), problem['msg']])}). "
+            "Give --space a manifest that sets its options."
+        ) from None
 
 
 def _locate(name_or_file: str | Path, folder: Path, registry: Registry) -> Path:
@@ -45,6 +86,9 @@ def _resolve(path: Path, registry: Registry, children: tuple[Path, ...]) -> Spac
     for position, plugin in enumerate(manifest.requires):
         with _blame(file, ("requires", position)):
             registry.require(plugin)
+    if manifest.target:
+        with _blame(file, ("target",)):
+            registry.get("back end", manifest.target)
 
     rules = list(parent.rules)
     used: set[str] = set()
@@ -58,8 +102,6 @@ def _resolve(path: Path, registry: Registry, children: tuple[Path, ...]) -> Spac
         target=manifest.target or parent.target,
         rules=tuple(rules),
         description=manifest.description,
-        library=registry.all("rule"),
-        intrinsics=registry.all("intrinsic"),
     )
 
 
@@ -85,7 +127,8 @@ def _apply(
     if entry.before or entry.after:
         position = position_of("before") if entry.before else position_of("after") + 1
     try:
-        rules.insert(position, rule_class.configure(options))
+        with _blame(file, (*location, "use")):
+            rules.insert(position, rule_class.configure(options))
     except pydantic.ValidationError as error:
         known = [field.name for field in dataclasses.fields(rule_class)]
         raise file.invalid((*location, "with"), error, f"{entry.use} option", known) from None

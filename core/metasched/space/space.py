@@ -2,7 +2,7 @@
 
 import hashlib
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,31 @@ from metasched.space.validate import validate
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One call of one rule."""
+
+    rule: Rule
+    phase: str
+    block: Block | None = None
+    """None in a phase that sees the whole program."""
+
+    def take(self, sch: Schedule) -> None:
+        rule, block = self.rule, [self.block] if self.block else []
+        try:
+            with sch.acting_as(rule.name, *block):
+                getattr(rule, self.phase)(sch, *block)
+        except Reject as refusal:
+            raise Reject(f"{rule.name}: {refusal}") from refusal
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise RuleError(
+                f"rule '{rule.name}' ({type(rule).__module__}) has a bug in its {self.phase} "
+                f"phase:\n{traceback.format_exc()}"
+            ) from error
+
+
+@dataclass(frozen=True)
 class Space:
     name: str
     target: str
@@ -30,12 +55,14 @@ class Space:
     library: Mapping[str, type[Rule]] = field(default_factory=dict)
     """The rules that its own may call by name."""
     intrinsics: Intrinsics = field(default_factory=dict)
+    revision: str = ""
+    """A digest of those rules that are not installed, so that an edit starts a new search."""
 
     @property
     def key(self) -> str:
         """Equal for spaces with the same rules and options, whatever they are called."""
         content = [(rule.name, sorted(rule.options().items())) for rule in self.rules]
-        return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{content}{self.revision}".encode()).hexdigest()[:16]
 
     def as_manifest(self) -> dict[str, Any]:
         """A manifest that extends nothing, and spells out every option."""
@@ -47,31 +74,24 @@ class Space:
 
     def run(self, workload: Workload, target: Target, recipe: Recipe | None = None) -> Schedule:
         """Draw one program. Raises `Reject` for an illegal one, `RuleError` for a rule's bug."""
-        sch = Schedule(workload, target, recipe, self.library, self.intrinsics)
+        sch = self.start(workload, target, recipe)
+        for turn in self.turns(sch):
+            turn.take(sch)
+        validate(sch.func)
+        return sch
+
+    def start(self, workload: Workload, target: Target, recipe: Recipe | None = None) -> Schedule:
+        return Schedule(workload, target, recipe, self.library, self.intrinsics)
+
+    def turns(self, sch: Schedule) -> Iterator[Turn]:
+        """The calls that make up one run. Each must be taken before the next is asked for."""
         for phase in PHASES:
             for rule in self.rules:
                 if phase not in rule.phases():
                     continue
                 if phase in WHOLE_PROGRAM_PHASES:
-                    _call(rule, phase, sch)
+                    yield Turn(rule, phase)
                     continue
                 for block in reversed(sch.blocks()):
                     if block.node is not None and not (phase == "plan" and sch.plan_of(block)):
-                        _call(rule, phase, sch, block)
-        validate(sch.func)
-        return sch
-
-
-def _call(rule: Rule, phase: str, sch: Schedule, *block: Block) -> None:
-    try:
-        with sch.acting_as(rule.name, *block):
-            getattr(rule, phase)(sch, *block)
-    except Reject as refusal:
-        raise Reject(f"{rule.name}: {refusal}") from refusal
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise RuleError(
-            f"rule '{rule.name}' ({type(rule).__module__}) has a bug in its {phase} phase:\n"
-            + traceback.format_exc()
-        ) from error
+                        yield Turn(rule, phase, block)

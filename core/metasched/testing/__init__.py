@@ -1,5 +1,16 @@
-"""Help with testing rules, for metasched's own plugins and for anyone's."""
+"""A conformance kit for pytest, for metasched's own plugins and for anyone's."""
 
-from metasched.testing.kit import assert_conforms, draw, load_space, processor, target, workload
+from metasched.testing.conformance import assert_conforms, assert_declines, assert_well_formed
+from metasched.testing.kit import draw, load_space, opaque_workload, processor, target, workload
 
-__all__ = ["assert_conforms", "draw", "load_space", "processor", "target", "workload"]
+__all__ = [
+    "assert_conforms",
+    "assert_declines",
+    "assert_well_formed",
+    "draw",
+    "load_space",
+    "opaque_workload",
+    "processor",
+    "target",
+    "workload",
+]

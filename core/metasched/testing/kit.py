@@ -1,24 +1,20 @@
-"""Drawing schedules in the test's own process, and the properties that every space must have."""
+"""Drawing schedules in the test's own process, to assert on."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-import tvm_ffi
+from tvm import s_tir, te, tirx
 
 from metasched.cpu import targets
-from metasched.driver.sample import sample
 from metasched.driver.session import WorkloadLike, make_builder, read_program
-from metasched.errors import Reject
 from metasched.ir.target import CpuTarget, Target
 from metasched.ir.workload import Workload
 from metasched.language.distributions import Value
-from metasched.language.primitives import replay
 from metasched.language.sampler import Recipe
 from metasched.language.schedule import Schedule
-from metasched.language.trace import Trace
 from metasched.plugins.registry import Registry
 from metasched.space import resolve
+from metasched.space.resolve import SpaceLike
 from metasched.space.space import Space
 
 
@@ -27,14 +23,23 @@ def workload(definition: WorkloadLike, constants: Iterable[str] = ()) -> Workloa
     return read_program(definition, constants, Registry.discover()).whole
 
 
-def load_space(space: str | Space) -> Space:
-    """By name or file. A `Space` of rule objects gains the installed rules and intrinsics."""
-    registry = Registry.discover()
-    if isinstance(space, str):
-        return resolve.load_space(space, registry)
-    return dataclasses.replace(
-        space, library=registry.all("rule"), intrinsics=registry.all("intrinsic")
-    )
+def opaque_workload() -> Workload:
+    """A running sum in one block with no axes, of which `Schedule.info` can tell nothing."""
+
+    def running_sum(inputs: list[tirx.Buffer], outputs: list[tirx.Buffer]) -> tirx.Stmt:
+        (x,), (y,) = inputs, outputs
+        steps = [tirx.BufferStore(y, y[i - 1] + x[i], [i]) for i in range(1, 4)]
+        return tirx.SeqStmt([tirx.BufferStore(y, x[0], [0]), *steps])
+
+    x = te.placeholder((4,), name="x")
+    func = te.create_prim_func([x, te.extern(x.shape, [x], running_sum, name="y")])
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", func.body))
+    return Workload.of(func.with_body(root), name="running sum")
+
+
+def load_space(space: SpaceLike) -> Space:
+    """From any form that `metasched.tune` takes."""
+    return resolve.load_space(space, Registry.discover())
 
 
 def target(spec: str = "host") -> Target:
@@ -50,7 +55,7 @@ def processor(arch: str = "skylake-avx512", threads: int = 2) -> CpuTarget:
 
 def draw(
     definition: WorkloadLike,
-    space: str | Space = "cpu",
+    space: SpaceLike = "cpu",
     target: Target | None = None,
     pinned: Mapping[str, Value] | None = None,
 ) -> Schedule:
@@ -66,48 +71,3 @@ def draw(
         taken = [d.value for d in sch.trace().decisions if d.site == sites[0]]
         assert taken == [value], f"{value!r} is not legal at {sites[0]}"
     return sch
-
-
-def assert_conforms(
-    definition: WorkloadLike,
-    space: str | Space = "cpu",
-    *,
-    target: str | None = None,
-    samples: int = 4,
-    seed: int = 0,
-    wide: bool = False,
-) -> None:
-    """Assert what the search relies on.
-
-    The same seed gives the same trace. A stored trace replays to the same program. A mutation is
-    legal or cleanly refused. Some sample is valid, and each valid one computes the right outputs.
-    """
-    subject, rules = workload(definition), load_space(space)
-    device = make_builder(Registry.discover(), target or rules.target, None).target
-    for recipe in (Recipe(), Recipe(seed, explore=1.0, wide=wide)):
-        with contextlib.suppress(Reject):
-            _assert_repeatable(subject, rules, device, recipe)
-    result = sample(subject, samples, check=True, seed=seed, wide=wide, space=rules, target=target)
-    faults = [s.failure for s in result.samples if s.failure and s.failure.cause != "rejected"]
-    assert not faults, f"{subject.name}: {faults[0]}"
-    assert result.valid, f"{subject.name}: no sample was valid. {result.samples[0].failure}"
-
-
-def _assert_repeatable(subject: Workload, space: Space, target: Target, recipe: Recipe) -> None:
-    sch = space.run(subject, target, recipe)
-    trace = sch.trace()
-    again = space.run(subject, target, recipe)
-    assert again.trace().decisions == trace.decisions, "the same seed made other decisions"
-    assert tvm_ffi.structural_equal(again.func, sch.func), "the same seed made another program"
-    try:
-        replayed = replay(subject.func, Trace.loads(trace.dumps()), space.intrinsics)
-    except Reject as refusal:
-        raise AssertionError(f"the trace does not replay: {refusal}") from refusal
-    assert tvm_ffi.structural_equal(replayed, sch.func), "the trace replays to another program"
-
-    pinned = {decision.site: decision.value for decision in trace.decisions}
-    for site in [decision.site for decision in trace.decisions if decision.choices > 1][:8]:
-        with contextlib.suppress(Reject):
-            mutant = space.run(subject, target, Recipe(pinned=pinned, mutate=frozenset([site])))
-            moved = {d.site: d.value for d in mutant.trace().decisions}
-            assert moved[site] != pinned[site], f"mutating {site} left it as it was"

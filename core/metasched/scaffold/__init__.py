@@ -1,0 +1,1 @@
+"""The folder that `metasched new-plugin` writes."""
