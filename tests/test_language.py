@@ -42,9 +42,16 @@ def test_defaults_pins_and_decisions_that_follow():
     assert values(run(Recipe(pinned={SIZE: 12, INNER: 3}))) == [12, 3]
 
 
-def test_a_pin_that_is_no_longer_legal_is_drawn_again():
-    drawn = {values(run(Recipe(seed, {SIZE: 4, INNER: 3})))[1] for seed in range(20)}
-    assert drawn == {1, 2, 4}
+def test_a_pin_that_is_no_longer_legal_moves_to_the_nearest_value():
+    assert values(run(Recipe(pinned={SIZE: 4, INNER: 3}))) == [4, 4]
+    assert values(run(Recipe(pinned={SIZE: 12, INNER: 50}))) == [12, 12]
+    assert Tiling(64, (1, 1, 64)).nearest((2, 4, 4)) == [(4, 4, 4)]
+    assert Choice(["a", "b"]).nearest("c") == ["a", "b"]
+
+
+def test_steps_go_through_the_neighbours_nearest_first_when_wide():
+    steps = [Recipe(mutate=frozenset([SIZE]), wide=True, step=step) for step in range(3)]
+    assert [values(run(recipe))[0] for recipe in steps] == [4, 12, 1]
 
 
 def test_a_mutation_moves_its_site():

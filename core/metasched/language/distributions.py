@@ -33,6 +33,27 @@ class Distribution(ABC, Generic[V]):
         weights = [] if uniform else [self.weight(value) for value in among]
         return rng.choices(among, weights if any(weights) else None)[0]
 
+    def distance(self, value: Value, other: Value) -> float:
+        """Between sizes, roughly the doublings from one to the other. Either may be illegal."""
+        if isinstance(value, tuple) and isinstance(other, tuple) and len(value) == len(other):
+            return sum(map(_doublings, value, other))
+        if isinstance(value, int | float) and isinstance(other, int | float):
+            return _doublings(value, other)
+        return float(value != other)
+
+    def nearest(self, value: Value) -> list[V]:
+        """The legal values that are most like `value`."""
+        distances = [self.distance(value, other) for other in self.support]
+        least = min(distances) + 1e-9
+        return [other for other, far in zip(self.support, distances, strict=True) if far <= least]
+
+    def moves(self, value: V, *, uniform: bool = False) -> dict[V, float]:
+        """The neighbours of `value`, weighted by the prior or, with `uniform`, by nearness."""
+        return {
+            other: 4 ** -self.distance(value, other) if uniform else self.weight(other)
+            for other in self.neighbours(value)
+        }
+
 
 class Choice(Distribution[V]):
     """One of a list of values. The default is the likeliest, and of equals the first."""
@@ -75,6 +96,11 @@ class Tiling(Distribution[tuple[int, ...]]):
         moved = sum(abs(math.log2(a / b)) for a, b in zip(value, self.default, strict=True)) / 2
         return math.exp(-moved / self._spread)
 
+    def distance(self, value: Value, other: Value) -> float:
+        """The outermost factor counts half: it is the inner ones that fit a cache."""
+        outermost = [side[:1] if isinstance(side, tuple) else side for side in (value, other)]
+        return super().distance(value, other) - super().distance(*outermost) / 2
+
     def neighbours(self, value: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Those reached by moving a factor from one level to another."""
         found = []
@@ -86,6 +112,10 @@ class Tiling(Distribution[tuple[int, ...]]):
                     moved[destination] *= factor
                     found.append(tuple(moved))
         return found
+
+
+def _doublings(size: float, other: float) -> float:
+    return abs(math.asinh(size) - math.asinh(other)) / math.log(2)  # A logarithm that takes zero.
 
 
 @functools.cache

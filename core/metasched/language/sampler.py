@@ -25,13 +25,15 @@ class Recipe:
 
     seed: int = 0
     pinned: Mapping[str, Value] = field(default_factory=dict)
-    """Values to keep where they are still legal. Where they are not, they are drawn again."""
+    """Values to keep where they are still legal. Where they are not, the nearest are taken."""
     explore: float = 0.0
     """The chance that a site that is not pinned draws a value instead of taking its default."""
     mutate: frozenset[str] = frozenset()
     """Sites that move to a neighbour of the value they would otherwise have."""
     wide: bool = False
     """Ignore priors: every legal value is equally likely."""
+    step: int | None = None
+    """Which neighbour those sites move to, counted from the likeliest. By default, one is drawn."""
 
 
 class Sampler:
@@ -46,10 +48,9 @@ class Sampler:
     def decide(self, site: str, distribution: Distribution[V]) -> V:
         while site in self.decisions:  # A site inside a loop is reached more than once.
             site += "'"
-        recipe = self._recipe
         value = self._starting_value(site, distribution)
-        if site in recipe.mutate and (neighbours := distribution.neighbours(value)):
-            value = distribution.draw(self._rng, neighbours, uniform=recipe.wide)
+        if site in self._recipe.mutate:
+            value = self._moved(value, distribution)
         self.defaults[site] = distribution.default
         is_default = value == distribution.default
         self.decisions[site] = Decision(site, value, is_default, len(distribution.support))
@@ -60,6 +61,17 @@ class Sampler:
         if site in recipe.pinned:
             if recipe.pinned[site] in distribution.support:
                 return cast(V, recipe.pinned[site])
-        elif self._rng.random() >= recipe.explore:
+            nearest = distribution.nearest(recipe.pinned[site])
+            return distribution.draw(self._rng, nearest, uniform=recipe.wide)
+        if self._rng.random() >= recipe.explore:
             return distribution.default
         return distribution.draw(self._rng, distribution.support, uniform=recipe.wide)
+
+    def _moved(self, value: V, distribution: Distribution[V]) -> V:
+        moves, step = distribution.moves(value, uniform=self._recipe.wide), self._recipe.step
+        if not moves:
+            return value
+        if step is not None:
+            return sorted(moves, key=moves.__getitem__, reverse=True)[step % len(moves)]
+        weights = list(moves.values())
+        return self._rng.choices(list(moves), weights if any(weights) else None)[0]

@@ -64,20 +64,31 @@ class Trace:
 
     @classmethod
     def loads(cls, text: str) -> "Trace":
-        data = json.loads(text)
-        if data["format"] != FORMAT:
-            raise UsageError(
-                f"this trace has format {data['format']}, and this metasched reads format "
-                f"{FORMAT}. Upgrade metasched."
-            )
+        data = _parse(text)
         steps = tuple(
             Step(op, tuple(_decode(args)), _frozen(results), rule)
             for op, args, results, rule in data["steps"]
         )
-        decisions = tuple(
-            Decision(site, _frozen(value), *rest) for site, value, *rest in data["decisions"]
+        return cls(steps, _decisions(data), data["error"])
+
+    @staticmethod
+    def decisions_in(text: str) -> tuple[Decision, ...]:
+        """Much quicker than `loads`, which also rebuilds the programs that rewrites made."""
+        return _decisions(_parse(text))
+
+
+def _parse(text: str) -> Any:
+    data = json.loads(text)
+    if data["format"] != FORMAT:
+        raise UsageError(
+            f"this trace has format {data['format']}, and this metasched reads format "
+            f"{FORMAT}. Upgrade metasched."
         )
-        return cls(steps, decisions, data["error"])
+    return data
+
+
+def _decisions(data: Any) -> tuple[Decision, ...]:
+    return tuple(Decision(site, _frozen(value), *rest) for site, value, *rest in data["decisions"])
 
 
 def _frozen(value: Any) -> Any:
