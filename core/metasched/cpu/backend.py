@@ -36,7 +36,7 @@ class CpuBackend(Backend):
     def build(self, staged: Staged, target: Target, folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             kernel_object = Path(scratch, "kernel.o")
-            lower(staged.module, _cpu(target)).write_to_file(str(kernel_object))
+            lower(staged.module, _cpu(target), staged.is_trusting).write_to_file(str(kernel_object))
             linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine)
 
     def open(

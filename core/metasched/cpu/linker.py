@@ -45,7 +45,8 @@ def link(kernel_object: Path, library: Path, machine: str) -> None:
     guard.write_bytes(_guard_object(compiler))
     # TVM's runtime is found when the library is loaded. Both objects must call this `run`.
     flags = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
-    _run(*compiler, "-shared", *flags, kernel_object, guard, "-o", library, "-lm")
+    # Without debug information, which holds variables' names, equal code makes equal files.
+    _run(*compiler, "-shared", "-Wl,-S", *flags, kernel_object, guard, "-o", library, "-lm")
 
 
 @functools.cache

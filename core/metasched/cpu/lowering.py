@@ -15,11 +15,14 @@ from metasched.ir.target import CpuTarget
 _STACK_BYTES = 32 << 10
 
 
-def lower(module: ir.IRModule, target: CpuTarget) -> tvm.runtime.Module:
+def lower(module: ir.IRModule, target: CpuTarget, is_trusting: bool = False) -> tvm.runtime.Module:
     llvm = for_llvm(target)
     module = ir.IRModule({name: _unaligned(func) for name, func in module.functions.items()})
     module = tirx.transform.BindTarget(llvm.with_host(llvm))(module)
-    return tvm.get_global_func("target.build.llvm")(_pipeline()(module), llvm)
+    module = _pipeline()(module)
+    if is_trusting:
+        module = tirx.transform.SkipAssert()(module)
+    return tvm.get_global_func("target.build.llvm")(module, llvm)
 
 
 @functools.cache
@@ -48,7 +51,6 @@ def _pipeline() -> ir.transform.Pass:
             loops.Apply(_small_buffers_on_the_stack),
             loops.UnrollLoop(),
             loops.StmtSimplify(),
-            loops.RemoveNoOp(),
             blocks.RewriteUnsafeSelect(),
             loops.FP8ComputeLegalize(),
             loops.MakePackedAPI(),

@@ -15,6 +15,8 @@ class Staged:
 
     module: ir.IRModule
     signature: Signature
+    is_trusting: bool = False
+    """The code need not check its arguments. Those checks are a quarter of a trial's compiling."""
 
 
 def stage(workload: Workload, func: tirx.PrimFunc) -> Staged:

@@ -1,7 +1,8 @@
 """Turning a trace into files that can be run, and calling those on a full set of arguments."""
 
+import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,10 @@ class Built:
     def files(self) -> dict[str, Path]:
         return {path.name: path for path in sorted(self.folder.iterdir())}
 
+    def digest(self) -> bytes:
+        """Equal for builds that are the same code."""
+        return hashlib.sha256(b"".join(path.read_bytes() for path in self.files.values())).digest()
+
 
 @dataclass(frozen=True)
 class Builder:
@@ -43,9 +48,10 @@ class Builder:
         return self.backend.source(self.stage(workload, candidate), self.target)
 
     def build(self, workload: Workload, candidate: Candidate, folder: Path) -> Built:
+        """For a trial, whose arguments are metasched's own."""
         trace = candidate.trace
-        func = replay(workload.func, trace, self.intrinsics)
-        return self.write(stage(workload, func), folder, trace.error)
+        staged = stage(workload, replay(workload.func, trace, self.intrinsics))
+        return self.write(replace(staged, is_trusting=True), folder, trace.error)
 
     def compile(self, workload: Workload, func: tirx.PrimFunc, folder: Path) -> Built:
         return self.write(stage(workload, func), folder)

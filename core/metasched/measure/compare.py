@@ -12,6 +12,8 @@ from metasched.ir.exprs import constant, find
 from metasched.ir.signature import Array
 from metasched.ir.workload import Workload
 
+_PIECE = 1 << 14
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -45,45 +47,56 @@ class Expectation:
     def __init__(
         self, name: str, expected: Array, tolerance: Tolerance, slack: Array | None = None
     ) -> None:
-        self._slack = slack
+        self._slack = None if slack is None else slack.reshape(-1)
         self._name = name
         self._tolerance = tolerance
         self._is_float = expected.dtype.kind not in "iub"
-        self._expected = _widened(expected) if self._is_float else expected
+        self._expected = (_widened(expected) if self._is_float else expected).reshape(-1)
         if self._is_float:
             size = np.nan_to_num(np.abs(self._expected), nan=0, posinf=0)
             nonzero = size[size > 0]
             # The median, since a few huge elements must not excuse errors in all the others.
             typical = 1.5 * np.median(nonzero[:: 1 + nonzero.size // 9973]) if nonzero.size else 0
             self._scale = size + size.dtype.type(typical)
-            is_whole = np.array_equal(size, np.floor(size)) and size.max() < tolerance.exact_below
-            self._cap = 0.5 if is_whole else math.inf
+            is_small = size.max() < tolerance.exact_below
+            self._is_whole = is_small and np.array_equal(size, np.floor(size))
 
     def check(self, actual: Array, declared_error: float = 0.0) -> None:
         """Raise `WrongResult` unless `actual` is close enough."""
-        expected = self._expected
-        if self._is_float:
-            actual = _widened(actual)
-            allowed = np.minimum(self._scale * self._tolerance.relative, self._cap)
-            if self._slack is not None:
-                allowed = allowed + self._slack
-            if declared_error:
-                allowed = allowed + self._scale * declared_error
-            with np.errstate(invalid="ignore", over="ignore"):
-                wrong = ~(np.abs(actual - expected) <= allowed)
-            if wrong.any():
-                wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-        else:
-            wrong = actual != expected
-            if self._slack is not None and wrong.any():  # Floats were rounded to give these.
-                wrong &= (self._slack == 0) | (np.abs(actual.astype("f8") - expected) > self._slack)
-        if wrong.any():
-            first = tuple(int(i) for i in np.argwhere(wrong)[0])
+        actual = _widened(actual) if self._is_float else actual
+        flat = actual.reshape(-1)
+        # Piece by piece, so that the temporaries stay in cache.
+        parts = [slice(start, start + _PIECE) for start in range(0, flat.size, _PIECE)]
+        faults = [self._faults(flat[part], part, declared_error) for part in parts]
+        if any(fault.any() for fault in faults):
+            wrong = np.concatenate(faults)
+            first = int(np.argmax(wrong))
+            index = [int(i) for i in np.unravel_index(first, actual.shape)]
             raise WrongResult(
                 f"{np.count_nonzero(wrong)} of {wrong.size} elements of '{self._name}' differ from "
-                f"the unscheduled program's. At {list(first)}: {actual[first]}, "
-                f"where {expected[first]} is expected."
+                f"the unscheduled program's. At {index}: {flat[first]}, "
+                f"where {self._expected[first]} is expected."
             )
+
+    def _faults(self, actual: Array, part: slice, declared_error: float) -> Array:
+        expected, slack = self._expected[part], None if self._slack is None else self._slack[part]
+        if not self._is_float:
+            wrong: Array = actual != expected
+            if slack is not None and wrong.any():  # Floats were rounded to give these.
+                wrong &= (slack == 0) | (np.abs(actual.astype("f8") - expected) > slack)
+            return wrong
+        allowed = self._scale[part] * self._tolerance.relative
+        if self._is_whole:
+            allowed = np.minimum(allowed, 0.5)
+        if slack is not None:
+            allowed = allowed + slack
+        if declared_error:
+            allowed = allowed + self._scale[part] * declared_error
+        with np.errstate(invalid="ignore", over="ignore"):
+            wrong = ~(np.abs(actual - expected) <= allowed)
+        if wrong.any():
+            wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
+        return wrong
 
 
 def _widened(array: Array) -> Array:

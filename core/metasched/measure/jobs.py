@@ -1,10 +1,10 @@
 """Checking and timing built kernels. All of this runs in the one worker that has the device."""
 
+import contextlib
 import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, misaligned, perturb_heap
 from metasched.measure.reference import Case, bits, poisoned
-from metasched.measure.timing import Yardstick, calls_for, quick_latency
+from metasched.measure.timing import Timer, Yardstick, calls_for, quick_latency
 from metasched.plugins.backend import Executable
 
 
@@ -39,18 +39,20 @@ class _Fixture:
             else:
                 self._inputs.append((bits(value), bits(original)))
 
-    def check(
-        self, executable: Executable, built: Built
-    ) -> tuple[Callable[..., object], list[Any]]:
-        """Run once and compare. Returns `run` and its arguments, for further calls."""
+    def check(self, executable: Executable, built: Built) -> None:
+        with self.checking(built):
+            run, arguments = bind(executable, built.signature, self.values)
+            run(*arguments)
+
+    @contextlib.contextmanager
+    def checking(self, built: Built) -> Iterator[None]:
+        """Around one run of the kernel on `values`."""
         for output, _ in self._outputs:
             poisoned(output, self._poison)
-        run, arguments = bind(executable, built.signature, self.values)
-        run(*arguments)
+        yield
         self.compare(built)
         if not all(np.array_equal(now, before) for now, before in self._inputs):
             raise WrongResult("the kernel wrote to one of its inputs.")
-        return run, arguments
 
     def compare(self, built: Built) -> None:
         for output, expectation in self._outputs:
@@ -68,8 +70,8 @@ def trial(
     builder: Builder, workload: Workload, cases: tuple[Case, ...], built: Built, rival: float
 ) -> float:
     """Check the kernel, then time it: briefly, if it clearly loses to `rival` seconds."""
-    timer, fixture = _checked_timer(builder, workload, cases, built)
-    latency = quick_latency(timer, rival)
+    timer, first, fixture = _checked_timer(builder, workload, cases, built)
+    latency = quick_latency(timer, first, rival)
     fixture.compare(built)  # A race, or state kept between calls, may show only now.
     return fixture.yardstick.correct(timer, latency)
 
@@ -98,12 +100,17 @@ def race(
 
 def _checked_timer(
     builder: Builder, workload: Workload, cases: tuple[Case, ...], built: Built
-) -> tuple[Callable[[int], float], _Fixture]:
+) -> tuple[Timer, float, _Fixture]:
+    """A timer, how long its first call took, and the arrays that it runs on."""
     executable = builder.open(built)
     real, whole = _fixtures(workload, cases, aligned)
+    real.yardstick.warm_up()
     # Each run follows one on other inputs, so nothing left over in a workspace can be right.
     whole.check(executable, built)
-    return executable.timer(*real.check(executable, built)), real
+    with real.checking(built):
+        timer = executable.timer(*bind(executable, built.signature, real.values))
+        first = timer(1)
+    return timer, first, real
 
 
 @functools.lru_cache(maxsize=1)

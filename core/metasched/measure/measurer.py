@@ -3,6 +3,7 @@
 import math
 import shutil
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from metasched.measure.bench import Bench
 from metasched.measure.builder import Built
 from metasched.measure.deadline import Deadline
 
-_NEAR = 1.15
+_KEPT_BUILDS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +80,10 @@ class LocalMeasurer(Measurer):
             )
         self._bench = bench
         self._pending: list[Request] = []
-        self._kept: dict[tuple[str, str], Built | Failure] = {}
-        """The builds that may reach the final, which then need not wait for the compiler."""
+        self._latencies: dict[tuple[str, bytes], float] = {}
+        """By workload and code. Different schedules often compile to the same."""
+        self._kept: defaultdict[str, dict[str, tuple[float, Built]]] = defaultdict(dict)
+        """By workload and fingerprint, the fastest builds, so that a final need not compile."""
 
     @property
     def capacity(self) -> int:
@@ -90,31 +93,42 @@ class LocalMeasurer(Measurer):
         self._pending += requests
 
     def collect(self, deadline: Deadline) -> Iterator[tuple[Request, float | Failure]]:
-        bench = self._bench
         requests, self._pending = self._pending, []
-        builds = bench.build([(r.workload, r.candidate) for r in requests], deadline)
+        builds = self._bench.build([(r.workload, r.candidate) for r in requests], deadline)
         for position, built in builds.items():
             request = requests[position]
-            if isinstance(built, Failure):
-                yield request, built
-                continue
-            seconds = request.seconds or bench.patience(request.workload, request.rival)
-            outcome = bench.trial(request.workload, built, request.rival, seconds, deadline)
-            if isinstance(outcome, float) and outcome < _NEAR * request.rival:
-                self._kept[request.workload.key, request.candidate.fingerprint] = built
-            else:
-                shutil.rmtree(built.folder)
+            outcome = built if isinstance(built, Failure) else self._try(request, built, deadline)
             if outcome is not None:
                 yield request, outcome
+
+    def _try(self, request: Request, built: Built, deadline: Deadline) -> float | Failure | None:
+        workload, rival = request.workload, request.rival
+        code = workload.key, built.digest()
+        if code in self._latencies:
+            shutil.rmtree(built.folder)
+            return self._latencies[code]
+        seconds = request.seconds or self._bench.patience(workload, rival)
+        outcome = self._bench.trial(workload, built, rival, seconds, deadline)
+        if not isinstance(outcome, float):
+            shutil.rmtree(built.folder)
+            return outcome
+        self._latencies[code] = outcome
+        kept = self._kept[workload.key]
+        kept[request.candidate.fingerprint] = outcome, built
+        if len(kept) > _KEPT_BUILDS:
+            _, slowest = kept.pop(max(kept, key=lambda fingerprint: kept[fingerprint][0]))
+            shutil.rmtree(slowest.folder)
+        return outcome
 
     def race(
         self, workload: Workload, finalists: Sequence[Candidate], seconds: float
     ) -> list[float | Failure]:
-        keys = [(workload.key, candidate.fingerprint) for candidate in finalists]
-        missing = {key: c for key, c in zip(keys, finalists, strict=True) if key not in self._kept}
-        fresh = self._bench.build([(workload, c) for c in missing.values()], Deadline())
-        self._kept.update(zip(missing, fresh.values(), strict=True))
-        builds = [self._kept[key] for key in keys]
+        kept = self._kept[workload.key]
+        missing = [(workload, c) for c in finalists if c.fingerprint not in kept]
+        fresh = iter(self._bench.build(missing, Deadline()).values())
+        builds = [
+            kept[c.fingerprint][1] if c.fingerprint in kept else next(fresh) for c in finalists
+        ]
         runnable = [built for built in builds if isinstance(built, Built)]
         times = iter(self._race(workload, runnable, seconds))
         return [built if isinstance(built, Failure) else next(times) for built in builds]

@@ -7,10 +7,13 @@ Timer = Callable[[int], float]
 """Makes that many calls, and gives the seconds they took."""
 
 _SAMPLE_SECONDS = 0.002
-_TRIAL_SECONDS = 0.02
+_TRIAL_SECONDS = 0.012
 _SLOW_SECONDS = 0.2
+_COLD_SECONDS = 0.01
+"""A first call that is shorter than this may be mostly page faults and waking threads."""
 _MAX_CALLS = 20_000
-_CLEAR_LOSS = 1.3
+_CLEAR_LOSS = 0.3
+"""By this much after one sample, by half as much after two, and so on."""
 _HOPELESS_LOSS = 2.5
 _DRIFT = 1.05
 
@@ -20,15 +23,21 @@ def calls_for(latency: float) -> int:
     return min(_MAX_CALLS, math.ceil(_SAMPLE_SECONDS / max(latency, 1e-9)))
 
 
-def quick_latency(timer: Timer, rival: float = math.inf) -> float:
-    """The least of a few samples, since noise only adds. A clear loser to `rival` gets two."""
+def quick_latency(timer: Timer, first: float, rival: float = math.inf, enough: float = 0) -> float:
+    """The least of a few samples, since noise only adds. `first` is how long one call has taken.
+
+    Sampling stops once the kernel has clearly lost to `rival`, or has got down to `enough`.
+    """
+    if first > min(_SLOW_SECONDS, max(_COLD_SECONDS, _HOPELESS_LOSS * rival)):
+        return first
     best = timer(1)
-    if best > _SLOW_SECONDS:
+    if best > max(_SAMPLE_SECONDS, (1 + _CLEAR_LOSS) * rival):
         return best
     calls = calls_for(best)
-    for _ in range(round(min(max(2, _TRIAL_SECONDS / (calls * best + 1e-9)), 10))):
+    samples = max(2, round(_TRIAL_SECONDS / max(calls * best, _SAMPLE_SECONDS)))
+    for taken in range(1, samples + 1):
         best = min(best, timer(calls) / calls)
-        if best > _CLEAR_LOSS * rival:
+        if not enough < best < rival * (1 + _CLEAR_LOSS / taken):
             break
     return best
 
@@ -44,15 +53,24 @@ class Yardstick:
         self._timer: Timer | None = None
         self._latency = math.inf
 
+    def warm_up(self) -> None:
+        """For some milliseconds after other work, such as compiling, any kernel is slow."""
+        if self._latency < _COLD_SECONDS:
+            self._now()
+
     def correct(self, timer: Timer, latency: float) -> float:
         """`latency`, just measured with `timer`, as it would have been at the best of times."""
         if self._timer and _DRIFT < latency / self._latency < _HOPELESS_LOSS:
-            now = quick_latency(self._timer)
+            now = self._now()
             self._latency = min(self._latency, now)
             if now > _DRIFT * self._latency:
-                latency = min(latency, quick_latency(timer))
+                latency = min(latency, quick_latency(timer, latency))
                 if latency > self._latency:  # An estimate never takes the lead by itself.
                     return max(latency * self._latency / now, self._latency * 1.001)
         if latency < self._latency:
             self._timer, self._latency = timer, latency
         return latency
+
+    def _now(self) -> float:
+        assert self._timer is not None
+        return quick_latency(self._timer, self._latency, enough=_DRIFT * self._latency)

@@ -31,7 +31,10 @@ class Executable(ABC):
         return array
 
     def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
-        """A function that calls `run(*values)` n times, and gives the seconds that took."""
+        """A function that calls `run(*values)` n times, and gives the seconds that took.
+
+        It leaves the outputs in `values`, where they are checked.
+        """
 
         def time_calls(calls: int) -> float:
             start = time.perf_counter()
