@@ -1,7 +1,8 @@
-"""The search, against a simulated measurer, so that these tests time nothing."""
+"""The search, against simulated or replayed timings, so that its tests do not depend on speed."""
 
 import math
 import statistics
+import sys
 
 import numpy as np
 import pytest
@@ -9,10 +10,28 @@ import pytest
 import metasched
 from metasched import Choice, Rule, Space, testing
 from metasched.cost.boosted import BoostedTrees
-from metasched.measure.timing import Yardstick, calls_for
+from metasched.measure.timing import Yardstick, calls_for, quick_latency
 from metasched.search.proposer import draw
 
 SMALL = "matmul:m=4,n=4,k=4"
+NEIGHBOUR = "matmul:m=4,n=8,k=4"
+REAL = "matmul:m=16,n=32,k=16"
+
+LISTENING = """
+import collections, numpy, metasched
+
+heard = collections.Counter()
+
+class Listening(metasched.CostModel):
+    def update(self, workload, trials):
+        heard[workload.name] += len(trials)
+    def predict(self, workload, candidates):
+        return numpy.zeros(len(candidates))
+
+@metasched.hookimpl
+def metasched_cost_models():
+    return {"listening": Listening}
+"""
 
 SIMULATED = """
 import math, metasched
@@ -58,9 +77,9 @@ class Dials(Rule):
 def tune(install_plugin, tmp_path):
     install_plugin("simulated", SIMULATED)
 
-    def run(db, dials=None, **options):
-        space = Space("dials", "cpu", (dials or Dials(),))
-        return metasched.tune(SMALL, space=space, measurer="simulated", db=tmp_path / db, **options)
+    def run(db, dials=None, workload=SMALL, **options):
+        options |= {"space": Space("dials", "cpu", (dials or Dials(),)), "db": tmp_path / db}
+        return metasched.tune(workload, measurer="simulated", **options)
 
     return run
 
@@ -74,7 +93,7 @@ def test_evolution_beats_random_sampling(tune):
         assert all(run.trials == 160 for run in runs)
         return statistics.mean(run.latency_s - 1e-3 for run in runs)
 
-    assert excess("evolution") < 0.5 * excess("random")
+    assert excess("evolution-only") < 0.5 * excess("random")
 
 
 def test_the_same_seed_searches_the_same_way(tune):
@@ -92,8 +111,61 @@ def test_a_small_space_is_finished_early_with_no_program_measured_twice(tune):
 
 
 def test_with_no_budget_it_stops_when_it_stops_improving(tune, monkeypatch):
-    monkeypatch.setattr("metasched.driver.tune.PATIENCE", 10)
-    assert 10 < tune("a", strategy="random").trials < 200
+    monkeypatch.setattr("metasched.search.strategy._PATIENCE", 10)
+    assert 10 < tune("a", strategy="random").trials < 100
+
+
+def test_descent_finds_the_bottom_and_then_stops(tune):
+    result = tune("a", wide=True)
+    assert result.latency_s < 1.03e-3
+    assert result.trials < 400
+
+
+def test_a_similar_workload_starts_from_what_the_store_knows(tune):
+    known = tune("warm", trials=120).latency_s
+    assert tune("warm", workload=NEIGHBOUR, trials=4).latency_s == known
+    assert tune("cold", workload=NEIGHBOUR, trials=4).latency_s > 2 * known
+    assert tune("warm", workload=NEIGHBOUR, trials=4, wide=True).latency_s > known
+    assert tune("warm", workload="einsum:ij->i:i=4,j=4", trials=4).latency_s > 2 * known
+
+
+def test_the_records_of_a_similar_workload_train_the_model(tune, install_plugin):
+    install_plugin("listening", LISTENING)
+    tune("a", trials=20)
+    tune("a", workload=NEIGHBOUR, trials=3, cost_model="listening")
+    assert sys.modules["acme_listening"].heard == {SMALL: 20, NEIGHBOUR: 3}
+
+
+def test_replayed_timings_repeat_a_real_search_without_a_build(tmp_path, monkeypatch):
+    def search(db):
+        return metasched.tune(REAL, trials=24, db=tmp_path / db, replay=tmp_path / "recorded")
+
+    first = search("a")
+    monkeypatch.setattr(metasched.Bench, "build", None)
+    again = search("b")
+    assert again.traces[0].decisions == first.traces[0].decisions
+    assert [latency for _, latency in again.history] == [latency for _, latency in first.history]
+
+
+def test_programs_that_compile_to_the_same_code_are_timed_once(monkeypatch):
+    timed, trial = [], metasched.Bench.trial
+
+    def counted(bench, workload, built, *rest):
+        timed.append(built.digest())
+        return trial(bench, workload, built, *rest)
+
+    monkeypatch.setattr(metasched.Bench, "trial", counted)
+    result = metasched.tune(SMALL, space=Space("dials", "cpu", (Dials(),)), trials=10)
+    assert (result.trials, len(timed)) == (10, 1)
+
+
+def test_clear_losers_get_few_samples():
+    def samples(latency):
+        calls = []
+        quick_latency(lambda n: calls.append(n) or n * latency, latency, rival=1e-4)
+        return len(calls)
+
+    assert samples(1e-4) > samples(1.1e-4) > samples(2e-4) > samples(5e-3) > samples(0.1) == 0
 
 
 def test_the_model_learns_what_loop_features_say():

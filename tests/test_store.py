@@ -73,3 +73,17 @@ def test_a_newer_or_foreign_database_is_left_alone(store, statement, message):
     with pytest.raises(StoreError, match=message):
         Store(store.path)
     assert store.path.read_bytes() == before
+
+
+def test_relatives_share_a_structure_and_a_target_and_come_nearest_first(store, candidates):
+    def study(spec, target=None, has_record=True):
+        opened = store.study(testing.workload(spec), target or testing.processor(), "space")
+        opened.add(Trial(candidates[0], 1e-6 if has_record else Failure("crash", "")))
+        return opened
+
+    near, far = study("dense:m=32,n=64,k=24,act=relu"), study("matmul:m=512,n=512,k=512")
+    study("matmul:m=32,n=64,k=17", has_record=False)
+    study("matmul:m=32,n=64,k=18", testing.processor(threads=3))
+    study("matmul:m=32,n=64,k=19,dtype=float64")
+    study("einsum:ik,jk->ij:i=32,j=64,k=16")
+    assert study(SMALL).relatives(9) == [near, far]

@@ -10,6 +10,7 @@ from metasched.measure.measurer import LocalMeasurer, MeasurerFactory
 from metasched.plugins.backend import Backend
 from metasched.plugins.hookspecs import hookimpl
 from metasched.plugins.reader import Reader
+from metasched.search.descent import EvolutionThenDescent
 from metasched.search.evolution import Evolution
 from metasched.search.strategy import RandomSearch, StrategyFactory
 from metasched.workloads.catalogue import CatalogueReader, PaperReader
@@ -28,7 +29,7 @@ def metasched_spaces() -> Iterable[Path]:
 
 @hookimpl
 def metasched_strategies() -> Mapping[str, StrategyFactory]:
-    return {"evolution": Evolution, "random": RandomSearch}
+    return {"evolution": EvolutionThenDescent, "evolution-only": Evolution, "random": RandomSearch}
 
 
 @hookimpl

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,10 +24,16 @@ _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time cover
 @click.option("--trials", type=int, help="The total to reach, earlier runs included.")
 @options.seed
 @click.option(
-    "--strategy", default="evolution", show_default=True, help="Or random, or a plugin's."
+    "--strategy",
+    default="evolution",
+    show_default=True,
+    help="Or evolution-only (no descent), random, or a plugin's.",
 )
 @click.option("--cost-model", default="xgboost", show_default=True, help="Or a plugin's.")
 @click.option("--measurer", default="local", show_default=True, help="Or a plugin's.")
+@click.option(
+    "--replay", type=Path, metavar="FILE", help="Reuse this store's timings, and add new ones."
+)
 @options.wide
 @options.shared
 def tune(as_json: bool, **arguments: Any) -> int:

@@ -19,15 +19,16 @@ from metasched.language.trace import Trace
 from metasched.language.trial import Failure
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer
+from metasched.measure.replay import ReplayMeasurer
 from metasched.search.final import Winner, hold_final
 from metasched.search.loop import Budget, Search, TaskSearch
 from metasched.search.proposer import Proposer
 from metasched.search.strategy import SearchState
+from metasched.search.warm import WarmStart
 from metasched.store.store import Store
 
-PATIENCE = 100
-"""With no budget, the search ends after this many trials without a gain."""
-PATIENCE_WITH_TIME = 500
+PATIENCE = 500
+"""Even with time left, the search ends after this many trials without a gain."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ def tune(
     strategy: str = "evolution",
     cost_model: str = "xgboost",
     measurer: str = "local",
+    replay: PathLike | None = None,
     wide: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
     started: float | None = None,
@@ -94,10 +96,11 @@ def tune(
 
     `time` bounds the whole call, in seconds from `started` (on `time.monotonic`'s clock; by default
     now). `trials` is the total for this workload, target and space, earlier runs included. With
-    neither, the search stops when it stops improving. `wide` turns priors and defaults off.
+    neither, the search stops when it stops improving. `wide` turns priors, defaults and the warm
+    start off. `replay` is a store of timings to reuse, which gains those that it lacks.
     """
     started = clock.monotonic() if started is None else started
-    _check_budget(time, trials)
+    check_budget(time, trials)
     if output is not None:
         require_writable(Path(output))
     with contextlib.ExitStack() as stack:
@@ -107,17 +110,20 @@ def tune(
         model = registry.get("cost model", cost_model)()
         device: Measurer = registry.get("measurer", measurer)(session.bench)
         stack.callback(device.close)
+        if replay is not None:
+            device = ReplayMeasurer(stack.enter_context(contextlib.closing(Store(replay))), device)
         store = stack.enter_context(contextlib.closing(Store(db)))
 
         deadline = Deadline()
-        patience = math.inf if trials is not None else PATIENCE_WITH_TIME if time else PATIENCE
+        patience = math.inf if trials is not None else PATIENCE if time else None
+        warm = WarmStart(task.workload for task in session.program.tasks)
         tasks = []
         for task in session.program.tasks:
             study = store.study(task.workload, device.target, session.space.key + "+wide" * wide)
             proposer = Proposer(session.space, task.workload, device.target, session.bench.workers)
             rng = random.Random(f"{seed}/{study.size()}")  # A resumed run must not draw the same.
             state = SearchState(task.workload, proposer, model, rng, deadline, wide)
-            tasks.append(TaskSearch(task, study, make_strategy(state)))
+            tasks.append(TaskSearch(task, study, make_strategy(state), warm))
 
         watch = _Watch(session, deadline, started, time, on_progress)
         search = Search(tasks, device, Budget(deadline, trials, patience), watch)
@@ -179,7 +185,7 @@ class _Watch:
         return 0.6 + 3.5 * self.final_seconds + compiling + running + checking
 
 
-def _check_budget(time: float | None, trials: int | None) -> None:
+def check_budget(time: float | None, trials: int | None) -> None:
     if time is not None and not (isinstance(time, int | float) and 0 < time < math.inf):
         raise UsageError(f"the time must be a positive number of seconds, not {time!r}.")
     if trials is not None and not (isinstance(trials, int) and trials > 0):

@@ -11,11 +11,11 @@ from metasched.language.trial import Candidate, Failure, Trial
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer, Request
 from metasched.search.strategy import SearchState, Strategy
+from metasched.search.warm import WarmStart
 from metasched.store.store import Study
 
 HOPELESS_AFTER = 8
 """A task is given up when this many trials of a run have failed and none has ever succeeded."""
-_IMPROVEMENT = 0.99
 
 
 @dataclass(frozen=True)
@@ -23,25 +23,26 @@ class Budget:
     deadline: Deadline
     trials: int | None = None
     """For all tasks together, those of earlier runs included."""
-    patience: float = math.inf
-    """A task rests after this many trials without a gain of 1%."""
+    patience: float | None = math.inf
+    """A task rests after this many trials without a gain. With None, when its strategy says so."""
 
 
 class TaskSearch:
     """One task's trials, past and new."""
 
-    def __init__(self, task: Task, study: Study, strategy: Strategy) -> None:
+    def __init__(self, task: Task, study: Study, strategy: Strategy, warm: WarmStart) -> None:
         self.task = task
         self.study = study
         self.state: SearchState = strategy.state
         self._strategy = strategy
-        self.best = math.inf
-        self.stale = 0
-        """Trials since the best latency last fell by 1%."""
+        self._warm = None if self.state.wide else warm
         self.is_exhausted = False
-        self._milestone = math.inf
-        self._learn(study.trials())
+        self.state.learn(study.trials())
         self.reused = len(self.state.trials)
+
+    @property
+    def best(self) -> float:
+        return self.state.best
 
     @property
     def new_trials(self) -> list[Trial]:
@@ -51,28 +52,27 @@ class TaskSearch:
     def is_hopeless(self) -> bool:
         return self.best == math.inf and len(self.new_trials) >= HOPELESS_AFTER
 
+    def is_open(self, patience: float | None) -> bool:
+        """Whether it should get more trials."""
+        if self.is_exhausted or self.is_hopeless:
+            return False
+        return not self._strategy.has_converged if patience is None else self.state.stale < patience
+
     def default(self, deadline: Deadline) -> list[Candidate]:
         """The program that takes every default, unless it has been measured."""
         return self.state.take_new(self.state.proposer.propose([Recipe()], deadline), 1)
 
     def propose(self, count: int) -> list[Candidate]:
-        candidates = self._strategy.propose(count)
+        # Not before its first turn, so that a task learns from those of its own program too.
+        warm, self._warm = self._warm, None
+        seeds = warm.seeds(self.study, self.state, count) if warm else []
+        candidates = seeds or self._strategy.propose(count)
         self.is_exhausted = not candidates and not self.state.proposer.is_failing
         return candidates
 
     def record(self, trial: Trial) -> None:
         self.study.add(trial)
-        self._learn([trial])
-
-    def _learn(self, trials: Sequence[Trial]) -> None:
-        self.state.trials += trials
-        self.state.seen.update(t.candidate.fingerprint for t in trials if t.candidate)
-        self.state.model.update(self.task.workload, trials)
-        for trial in trials:
-            self.best = min(self.best, trial.latency)
-            self.stale += 1
-            if self.best < _IMPROVEMENT * self._milestone:
-                self._milestone, self.stale = self.best, 0
+        self.state.learn([trial])
 
 
 class Search:
@@ -130,13 +130,8 @@ class Search:
 
     def _most_promising(self) -> TaskSearch | None:
         """The task with the most time to lose, discounted by how long it has failed to lose any."""
-        open_tasks = [
-            search
-            for search in self.tasks
-            if not (search.is_exhausted or search.is_hopeless)
-            and search.stale < self._budget.patience
-        ]
-        return max(open_tasks, key=lambda s: s.task.weight * s.best / (8 + s.stale), default=None)
+        tasks = [search for search in self.tasks if search.is_open(self._budget.patience)]
+        return max(tasks, key=lambda s: s.task.weight * s.best / (8 + s.state.stale), default=None)
 
     def _submit(self, search: TaskSearch, candidates: Sequence[Candidate]) -> None:
         requests = [Request(search.task.workload, c, search.best) for c in candidates]

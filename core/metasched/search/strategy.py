@@ -1,5 +1,8 @@
 """What a search strategy provides, what it works with, and the simplest one."""
 
+import dataclasses
+import heapq
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +16,8 @@ from metasched.measure.deadline import Deadline
 from metasched.search.proposer import Proposer
 
 _FRUITLESS_DRAWS = 96
+_GAIN = 0.99
+_PATIENCE = 100
 
 
 @dataclass
@@ -29,6 +34,39 @@ class SearchState:
     """All so far, those of earlier runs included."""
     seen: set[str] = field(default_factory=set)
     """The fingerprints of the candidates that have been handed out for measuring."""
+    best: float = math.inf
+    last_gain: int = 0
+    """How many trials there were when the best latency last fell by 1%."""
+    borrowed: int = 0
+    """How many trials of similar workloads the model has learnt from."""
+    _milestone: float = math.inf
+
+    @property
+    def stale(self) -> int:
+        """Trials since the last gain."""
+        return len(self.trials) - self.last_gain
+
+    def learn(self, trials: Sequence[Trial]) -> None:
+        """Take in finished trials. The search loop calls this."""
+        self.model.update(self.workload, trials)
+        for trial in trials:
+            self.trials.append(trial)
+            if trial.candidate:
+                self.seen.add(trial.candidate.fingerprint)
+            self.best = min(self.best, trial.latency)
+            if self.best < _GAIN * self._milestone:
+                self._milestone, self.last_gain = self.best, len(self.trials)
+
+    def fastest(self, count: int) -> list[Candidate]:
+        """Of programs that compile to the same code, and so share one timing, only the first."""
+        by_latency = {t.latency: t.candidate for t in reversed(self.trials) if t.candidate}
+        by_latency.pop(math.inf, None)
+        return [by_latency[latency] for latency in heapq.nsmallest(count, by_latency)]
+
+    def scores(self, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+        """Each one's predicted speed, as a share of the fastest so far."""
+        predicted = self.model.predict(self.workload, candidates)
+        return dict(zip(candidates, map(float, predicted), strict=True))
 
     def draw(self, recipes: Sequence[Recipe]) -> list[Candidate | None]:
         """Run the space once for each recipe. None stands for a sample that was refused."""
@@ -43,9 +81,16 @@ class SearchState:
         free = [decision for decision in parent.decisions if decision.choices > 1]
         weights = [decision.choices.bit_length() for decision in free]
         moved = self.rng.choices(free, weights, k=sites) if free else []
+        return self._variant(parent, [decision.site for decision in moved])
+
+    def neighbour(self, parent: Candidate, site: str, step: int) -> Recipe:
+        """`parent` with `site` moved to one of its neighbours, counted from the likeliest."""
+        return dataclasses.replace(self._variant(parent, [site]), step=step)
+
+    def _variant(self, parent: Candidate, sites: Iterable[str]) -> Recipe:
         pinned = {d.site: d.value for d in parent.decisions} if self.wide else parent.departures()
-        mutate = frozenset(decision.site for decision in moved)
-        return Recipe(self.rng.getrandbits(32), pinned, float(self.wide), mutate, self.wide)
+        seed = self.rng.getrandbits(32)
+        return Recipe(seed, pinned, float(self.wide), frozenset(sites), self.wide)
 
     def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
         """The first `count` that have not been handed out yet, which now count as handed out."""
@@ -76,6 +121,11 @@ class Strategy(ABC):
 
     def __init__(self, state: SearchState) -> None:
         self.state = state
+
+    @property
+    def has_converged(self) -> bool:
+        """Whether more trials are unlikely to gain. A search with no budget then stops."""
+        return self.state.stale >= _PATIENCE
 
     @abstractmethod
     def propose(self, count: int) -> list[Candidate]:

@@ -17,7 +17,9 @@ import platformdirs
 from metasched.errors import StoreError
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
-from metasched.language.trial import UNTUNED, Candidate, Failure, Trial
+from metasched.language.trace import Trace
+from metasched.language.trial import UNTUNED, Candidate, Cause, Failure, Trial
+from metasched.store import kinship
 
 FORMAT = 1
 _APPLICATION_ID = 0x4D534348  # "MSCH"
@@ -31,8 +33,11 @@ CREATE TABLE studies (
     name TEXT NOT NULL,
     definition BLOB NOT NULL,  -- The workload, as compressed JSON.
     used REAL NOT NULL,
+    family TEXT,               -- With the extents, as JSON, what `kinship.classify` gives.
+    extents TEXT,
     UNIQUE (workload, target, space)
 );
+CREATE INDEX families ON studies (family, target, used);
 CREATE TABLE trials (
     id INTEGER PRIMARY KEY,
     study INTEGER NOT NULL REFERENCES studies,
@@ -49,6 +54,7 @@ CREATE TABLE trials (
 CREATE INDEX standings ON trials (study, standing) WHERE standing IS NOT NULL
 """
 _CANDIDATE = "fingerprint, trace, features"
+_RECENT_RELATIVES = 1000
 
 
 def default_path() -> Path:
@@ -62,7 +68,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = default_path() if path is None else Path(path)
-        with self._explained():
+        with self.explained():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(self.path, timeout=60, isolation_level=None)
         try:
@@ -77,11 +83,12 @@ class Store:
     def study(self, workload: Workload, target: Target, space_key: str) -> "Study":
         definition = zlib.compress(json.dumps(workload.to_json()).encode())
         key = (workload.key, target.key, space_key)
+        family, extents = kinship.classify(workload)
         with self.transaction():
             self.execute(
-                "INSERT INTO studies VALUES (NULL, ?, ?, ?, ?, ?, ?) ON CONFLICT "
+                "INSERT INTO studies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT "
                 "(workload, target, space) DO UPDATE SET used = excluded.used",
-                (*key, workload.name, definition, time.time()),
+                (*key, workload.name, definition, time.time(), family, json.dumps(extents)),
             )
             rows = self.execute(
                 "SELECT id FROM studies WHERE (workload, target, space) = (?, ?, ?)", key
@@ -97,27 +104,36 @@ class Store:
         )
         return [Trial(self.candidate(*row[:3]), row[3]) for row in rows]
 
+    def outcome(
+        self, workload: Workload, target: Target, candidate: Candidate
+    ) -> float | Failure | None:
+        """What first came of measuring this very program, in any space."""
+        rows = self.execute(
+            "SELECT latency, cause, detail FROM studies CROSS JOIN trials ON study = studies.id "
+            "WHERE workload = ? AND target = ? AND fingerprint = ? ORDER BY trials.id LIMIT 1",
+            (workload.key, target.key, candidate.fingerprint),
+        )
+        return _outcome(*rows[0]) if rows else None
+
     def latest_workload(self, target: Target) -> Workload | None:
         """The workload that was last tuned for `target`."""
         rows = self.execute(
-            "SELECT definition FROM studies WHERE target = ? ORDER BY used DESC LIMIT 1",
-            (target.key,),
+            "SELECT id FROM studies WHERE target = ? ORDER BY used DESC LIMIT 1", (target.key,)
         )
-        with self._explained():
-            return Workload.from_json(json.loads(zlib.decompress(rows[0][0]))) if rows else None
+        return Study(self, rows[0][0]).workload() if rows else None
 
     def candidate(self, fingerprint: str, trace: bytes, features: bytes) -> Candidate:
-        with self._explained():
-            decisions = Candidate(fingerprint, trace).trace.decisions
+        with self.explained():
+            decisions = Trace.decisions_in(zlib.decompress(trace).decode())
             return Candidate(fingerprint, trace, decisions, np.frombuffer(features, "<f4"))
 
     def execute(self, statement: str, values: Sequence[object] = ()) -> list[Any]:
-        with self._explained():
+        with self.explained():
             return self._db.execute(statement, values).fetchall()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        with self._explained(), self._db:
+        with self.explained(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
@@ -140,7 +156,8 @@ class Store:
         self.execute("PRAGMA synchronous = NORMAL")
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
+        """Turn what a damaged or unwritable store raises into a `StoreError`."""
         try:
             yield
         except (sqlite3.Error, OSError, zlib.error, json.JSONDecodeError) as error:
@@ -161,25 +178,47 @@ class Study:
             self.store.execute("SELECT count(*) FROM trials WHERE study = ?", (self.id,))[0][0]
         )
 
-    def trials(self) -> list[Trial]:
+    def workload(self) -> Workload:
+        rows = self.store.execute("SELECT definition FROM studies WHERE id = ?", (self.id,))
+        with self.store.explained():
+            return Workload.from_json(json.loads(zlib.decompress(rows[0][0])))
+
+    def relatives(self, limit: int) -> list["Study"]:
+        """Other studies of its family and target that have a good record, the nearest first."""
+        rows = self.store.execute(
+            "SELECT other.id, other.extents, own.extents FROM studies own JOIN studies other "
+            "USING (family, target) WHERE own.id = ? AND other.id != own.id AND EXISTS "
+            "(SELECT 1 FROM trials WHERE study = other.id AND standing IS NOT NULL) "
+            "ORDER BY other.used DESC LIMIT ?",
+            (self.id, _RECENT_RELATIVES),
+        )
+        with self.store.explained():
+            rows.sort(key=lambda row: kinship.distance(*map(json.loads, row[1:])))
+        return [Study(self.store, row[0]) for row in rows[:limit]]
+
+    def trials(self, limit: int | None = None) -> list[Trial]:
+        """In the order in which they were made."""
         rows = self.store.execute(
             f"SELECT {_CANDIDATE}, latency, cause, detail FROM trials "
-            "WHERE study = ? AND fingerprint IS NOT ? ORDER BY id",
-            (self.id, UNTUNED.fingerprint),
+            "WHERE study = ? AND fingerprint IS NOT ? ORDER BY id LIMIT ?",
+            (self.id, UNTUNED.fingerprint, -1 if limit is None else limit),
         )
         return [
             Trial(
                 None if trace is None else self.store.candidate(fingerprint, trace, features),
-                latency if cause is None else Failure(cause, detail),
+                _outcome(*outcome),
             )
-            for fingerprint, trace, features, latency, cause, detail in rows
+            for fingerprint, trace, features, *outcome in rows
         ]
 
     def contenders(self, limit: int) -> list[Trial]:
-        """The fastest of the last final's kernels and those measured since."""
+        """The fastest of the last final's kernels and those measured since.
+
+        Programs that compile to the same code share one timing, and only the first of them counts.
+        """
         rows = self.store.execute(
-            f"SELECT {_CANDIDATE}, standing FROM trials WHERE study = ? AND standing IS NOT NULL "
-            "AND fingerprint != ? ORDER BY standing LIMIT ?",
+            f"SELECT {_CANDIDATE}, standing, min(id) FROM trials WHERE study = ? AND standing "
+            "IS NOT NULL AND fingerprint != ? GROUP BY standing ORDER BY standing LIMIT ?",
             (self.id, UNTUNED.fingerprint, limit),
         )
         return [Trial(self.store.candidate(*row[:3]), row[3]) for row in rows]
@@ -229,3 +268,7 @@ class Study:
                 f"UPDATE trials SET {change} WHERE study = ? AND fingerprint = ?",
                 (*values, self.id, trial.candidate.fingerprint),
             )
+
+
+def _outcome(latency: float, cause: Cause | None, detail: str) -> float | Failure:
+    return latency if cause is None else Failure(cause, detail)
