@@ -1,6 +1,8 @@
 from .artifact.kernel import Kernel as Kernel
 from .artifact.load import load as load
 from .cost.model import CostModel as CostModel
+from .driver.ablate import AblationStep as AblationStep
+from .driver.ablate import ablate as ablate
 from .driver.build import BuildResult as BuildResult
 from .driver.build import build as build
 from .driver.sample import SampleResult as SampleResult

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from metasched.cli import authoring, inspecting, options, sampling, tuning
+from metasched.cli import ablating, authoring, inspecting, options, sampling, tuning
 from metasched.errors import MetaschedError, UsageError, unknown
 
 
@@ -20,7 +20,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*tuning.COMMANDS, *sampling.COMMANDS, *inspecting.COMMANDS, *authoring.COMMANDS],
+    commands=[c for m in (tuning, sampling, ablating, inspecting, authoring) for c in m.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Plugins may add commands: 'metasched plugins' lists them.",
 )

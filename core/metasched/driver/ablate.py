@@ -1,0 +1,120 @@
+"""`metasched.ablate`: the paper's composition experiment."""
+
+import dataclasses
+import math
+import time as clock
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from typing_extensions import Unpack
+
+from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.tune import Progress, check_budget, tune
+from metasched.errors import MetaschedError, UsageError, unknown
+from metasched.language.sampler import Recipe
+from metasched.language.trial import Candidate
+from metasched.measure.deadline import Deadline
+from metasched.search.proposer import Proposer
+from metasched.space.space import Space
+
+TRIALS = 32
+_PROBES = [Recipe(), *(Recipe(seed, explore=1.0, wide=True) for seed in range(7))]
+
+
+@dataclass(frozen=True)
+class AblationStep:
+    """The space of this rule and those before it. The first step has no rule."""
+
+    rule: str | None
+    applies: bool
+    """False where the rule changed none of the programs drawn, so that nothing was tuned."""
+    latency_s: float | None = None
+    """None there too, and where no program ran, as on a GPU before threads are bound."""
+    gflops: float | None = None
+    gain: float | None = None
+    """How many times faster than the last step that has a latency."""
+    trials: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"+ {self.rule}" if self.rule else "no rules"
+
+
+def ablate(
+    workload: WorkloadLike,
+    *,
+    order: Sequence[str] = (),
+    time: float | None = None,
+    trials: int | None = None,
+    db: PathLike | None = None,
+    seed: int = 0,
+    on_progress: Callable[[Progress], None] | None = None,
+    on_step: Callable[[str | None], None] = lambda _: None,
+    **settings: Unpack[Settings],
+) -> list[AblationStep]:
+    """Add the space's rules one at a time, and tune each step.
+
+    Those in `order` are added first. Within a step the rules always run in the manifest's order.
+    `time` is shared among the steps, and `trials` is for each; with neither, each gets 32.
+    `on_step` hears of each rule whose step is about to be tuned.
+    """
+    check_budget(time, trials)
+    end = clock.monotonic() + (time or math.inf)
+    with open_session(workload, settings) as session:
+        spaces = _growing(session.space, order)
+        active = _active(session, spaces)
+        steps = {rule: AblationStep(rule, applies=rule in active) for rule in spaces}
+        before = None
+        for done, rule in enumerate(active):
+            on_step(rule)
+            settings["space"] = spaces[rule]
+            try:
+                result = tune(
+                    session.program,
+                    time=time and max(0.1, (end - clock.monotonic()) / (len(active) - done)),
+                    trials=TRIALS if time is None and trials is None else trials,
+                    db=db,
+                    seed=seed,
+                    on_progress=on_progress,
+                    **settings,
+                )
+            except MetaschedError as error:
+                if isinstance(error, UsageError) or rule == active[-1]:
+                    raise
+                continue  # No program of this step runs, but those of a later one may.
+            gain, count = before and before / result.latency_s, result.trials + result.reused
+            steps[rule] = AblationStep(rule, True, result.latency_s, result.gflops, gain, count)
+            before = result.latency_s
+        return list(steps.values())
+
+
+def _growing(space: Space, order: Sequence[str]) -> dict[str | None, Space]:
+    """Each step's space, by the rule that it adds."""
+    names = [rule.name for rule in space.rules]
+    for name in order:
+        if name not in names:
+            raise UsageError(f"--order: {unknown('rule in this space', name, names)}")
+    added = list(dict.fromkeys([*order, *names]))
+    return {
+        name: dataclasses.replace(
+            space, rules=tuple(rule for rule in space.rules if rule.name in added[:count])
+        )
+        for count, name in enumerate([None, *added])
+    }
+
+
+def _active(session: Session, spaces: dict[str | None, Space]) -> list[str | None]:
+    """The steps whose programs differ from those of the step before."""
+    active, before = [], None
+    for rule, space in spaces.items():
+        drawn = [
+            outcome.fingerprint if isinstance(outcome, Candidate) else outcome.cause
+            for task in session.program.tasks
+            for outcome in Proposer(space, task.workload, session.target, session.bench.workers)
+            .attempt(_PROBES, Deadline())
+            .values()
+        ]
+        if drawn != before:
+            active.append(rule)
+        before = drawn
+    return active
