@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-ROUNDS = 10
 _SETTLE_SECONDS = 0.25  # For the last contender's threads to stop spinning.
 _WARM_SECONDS = 0.1
 _TURN_SECONDS = 0.15
@@ -16,14 +15,14 @@ _SAMPLE_SECONDS = 0.001
 _OUT_OF_THE_RACE = 2.0
 
 
-def race(runs: Sequence[Callable[[], object]]) -> list[float]:
+def race(runs: Sequence[Callable[[], object]], rounds: int = 10) -> list[float]:
     """Each contender's latency: the median of its best turn. They take turns, round after round.
 
     After two rounds, a library that takes twice as long as the fastest library sits out the rest.
-    The first contender is metasched.
+    The first contender is the one that the others are compared with.
     """
     best = [math.inf] * len(runs)
-    for number in range(ROUNDS):
+    for number in range(rounds):
         for position, run in enumerate(runs):
             if number < 2 or position == 0 or best[position] < _OUT_OF_THE_RACE * min(best[1:]):
                 best[position] = min(best[position], _turn(run))

@@ -1,0 +1,94 @@
+"""With the priors off, how much the cost model and the descent add to random sampling.
+
+python benchmarks/learning.py
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+from pathlib import Path
+
+from scipy.stats import spearmanr
+
+import finals
+import metasched
+from metasched import testing
+from metasched.cost.boosted import BoostedTrees
+
+CASES = {
+    "matmul-1024": ("matmul:m=1024,n=1024,k=1024", ()),
+    "conv-56": ("conv2d:h=56,w=56,ci=64,co=64,k=3,pad=1", ("w",)),
+}
+STRATEGIES = ("random", "evolution-only", "evolution")
+TRIALS = 200
+
+
+def compare(name: str, seeds: int, folder: Path) -> list[float]:
+    """For each strategy, the geometric mean of its winners' latencies."""
+    workload, constants = CASES[name]
+    results = [
+        metasched.tune(
+            workload,
+            constants=constants,
+            trials=TRIALS,
+            wide=True,
+            strategy=strategy,
+            seed=seed,
+            db=folder / f"{strategy}-{seed}.db",
+            replay=folder / "timings.db",  # So a program that two searches meet has one timing.
+        )
+        for strategy, seed in itertools.product(STRATEGIES, range(seeds))
+    ]
+    latencies = finals.race(workload, constants, results)
+    starts = range(0, len(latencies), seeds)
+    return [statistics.geometric_mean(latencies[start : start + seeds]) for start in starts]
+
+
+def rank_correlation(name: str, seeds: int, folder: Path) -> float:
+    """Trained on one seed's search, and tested on another's random draws that it has not met."""
+    workload, target = testing.workload(*CASES[name]), testing.target()
+
+    def trials(strategy: str, seed: int) -> list[metasched.Trial]:
+        with contextlib.closing(metasched.Store(folder / f"{strategy}-{seed}.db")) as store:
+            study = store.study(workload, target, testing.load_space("cpu").key + "+wide")
+            return [trial for trial in study.trials() if isinstance(trial.outcome, float)]
+
+    correlations = []
+    for seed in range(seeds):
+        model, taught = BoostedTrees(), trials("evolution", seed)
+        model.update(workload, taught)
+        seen = {trial.candidate.fingerprint for trial in taught}
+        drawn = trials("random", (seed + 1) % seeds)
+        unseen = [trial for trial in drawn if trial.candidate.fingerprint not in seen]
+        predicted = model.predict(workload, [trial.candidate for trial in unseen])
+        correlations.append(spearmanr(predicted, [-trial.latency for trial in unseen]).statistic)
+    return statistics.median(correlations)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--keep", type=Path, help="keep the stores here, and resume from them")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+
+    print("| | random (us) | evolution | with descent | rank correlation |\n|---|--:|--:|--:|--:|")
+    gains = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or Path(scratch)
+        for name in args.cases or CASES:
+            random, *others = compare(name, args.seeds, folder)
+            gains.append([random / latency for latency in others])
+            cells = " | ".join(f"{t * 1e6:,.0f} ({random / t:.2f}x)" for t in others)
+            correlation = rank_correlation(name, args.seeds, folder)
+            print(f"| {name} | {random * 1e6:,.0f} | {cells} | {correlation:.2f} |", flush=True)
+    means = " | ".join(f"{statistics.geometric_mean(g):.2f}x" for g in zip(*gains, strict=True))
+    print(f"| geometric mean | | {means} | |\n\ngoals: 1.15x, and a correlation of 0.7")
+
+
+if __name__ == "__main__":
+    main()
