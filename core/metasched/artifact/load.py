@@ -9,8 +9,7 @@ from metasched.artifact.folder import Artifact
 from metasched.artifact.kernel import Kernel
 from metasched.cpu.runtime import CpuExecutable
 from metasched.errors import UsageError
-from metasched.plugins.backend import Executable
-from metasched.plugins.registry import Registry
+from metasched.plugins.backend import Backend, Executable
 
 
 def load(path: str | os.PathLike[str], constants: Mapping[str, Any] | None = None) -> Kernel:
@@ -26,6 +25,9 @@ def load(path: str | os.PathLike[str], constants: Mapping[str, Any] | None = Non
 
 def _open(artifact: Artifact) -> Executable:
     kind = artifact.target.get("kind", "")
-    # Discovering plugins imports the compiler, which takes seconds that a CPU kernel can save.
-    opener = CpuExecutable if kind == "cpu" else Registry.discover().get("back end", kind).open
-    return opener(artifact.files, artifact.signature, artifact.target)
+    if kind == "cpu":
+        return CpuExecutable(artifact.files, artifact.signature, artifact.target)
+    from metasched.plugins.registry import Registry  # It imports the compiler, which takes seconds.
+
+    backend: Backend = Registry.discover().get("back end", kind)
+    return backend.open(artifact.files, artifact.signature, artifact.target)

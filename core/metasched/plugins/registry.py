@@ -14,6 +14,7 @@ from typing import Any
 import pluggy
 
 from metasched.errors import UsageError, unknown
+from metasched.language.rule import Rule
 from metasched.plugins import hookspecs
 from metasched.plugins.files import PluginFile
 
@@ -199,8 +200,6 @@ def _by_name(kind: str, things: Any) -> dict[str, Any]:
 def _name(kind: str, thing: Any) -> str:
     if kind == "space":
         return Path(thing).stem
-    from metasched.language.rule import Rule  # It imports TVM, which `load` must not.
-
     if kind == "rule" and not (isinstance(thing, type) and issubclass(thing, Rule)):
         raise UsageError(f"metasched_rules must list subclasses of Rule, not {thing!r}")
     if not isinstance(name := getattr(thing, "name", None), str):
