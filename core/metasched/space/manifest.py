@@ -9,6 +9,7 @@ import pydantic
 import yaml
 
 from metasched.errors import UsageError, unknown
+from metasched.space.slips import slip_near
 
 FORMAT = 1
 MAX_BYTES = 256 << 10
@@ -89,13 +90,14 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 @dataclass(frozen=True)
 class ManifestFile:
     path: Path
+    data: bytes
     root: yaml.Node
 
     @classmethod
     def read(cls, path: Path) -> "ManifestFile":
         try:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+            with path.open("rb") as stream:
+                data = stream.read(MAX_BYTES + 1)
         except OSError as error:
             raise UsageError(f"cannot read the manifest {path}: {error.strerror}.") from None
         if len(data) > MAX_BYTES:
@@ -103,19 +105,20 @@ class ManifestFile:
         try:
             root = yaml.compose(data, yaml.SafeLoader)  # Given bytes, it knows BOMs and UTF-16.
         except yaml.YAMLError as error:
-            raise _malformed(path, error) from None
+            raise _malformed(path, data, error) from None
         except RecursionError:
             raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.") from None
         if not isinstance(root, yaml.MappingNode):
             raise UsageError(f"{path}:1: a manifest is a mapping that starts with 'version: 1'.")
-        _check_tree(path, root)
-        return cls(path, root)
+        file = cls(path, data, root)
+        file._check_tree()
+        return file
 
     def parse(self) -> Manifest:
         try:
             data = _Loader("").construct_document(self.root)
         except (yaml.YAMLError, ValueError) as error:
-            raise _malformed(self.path, error) from None
+            raise _malformed(self.path, self.data, error) from None
         data = {key: value for key, value in data.items() if not str(key).startswith(OWN_KEYS)}
         if "version" in data and str(data["version"]) not in (f"{FORMAT}", f"{FORMAT}.0"):
             raise self.error(
@@ -131,7 +134,7 @@ class ManifestFile:
             raise self.invalid((), error, "key", keys) from None
 
     def error(self, location: Location, message: str) -> UsageError:
-        return UsageError(f"{self.path}:{self._line(location)}: {message}")
+        return self._error_at(self._line(location), message)
 
     def invalid(
         self, location: Location, error: pydantic.ValidationError, kind: str, known: list[str]
@@ -141,6 +144,7 @@ class ManifestFile:
         name = next((part for part in reversed(problem["loc"]) if part in known), None)
         if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             message = unknown(kind, str(problem["loc"][-1]), known)
+            message += " Options are indented under 'with'." * ("with" in known)
         elif problem["type"] == "missing":
             message = f"the {kind} '{name}' is missing. Add it."
         elif problem["type"] == "model_type":
@@ -150,6 +154,36 @@ class ManifestFile:
             message = f"{kind} '{name}': {reason}" if name else reason
             message += "." if isinstance(problem["input"], dict) else f", not {problem['input']!r}."
         return self.error((*location, *problem["loc"]), message)
+
+    def _check_tree(self) -> None:
+        """Refuse duplicate keys, and trees that aliases blow up or tie in a loop."""
+        pending = [(self.root, 0)]
+        for _ in range(MAX_NODES):
+            if not pending:
+                return
+            node, depth = pending.pop()
+            if depth > MAX_DEPTH:
+                raise UsageError(f"{self.path}: nesting may be at most {MAX_DEPTH} deep.")
+            if isinstance(node, yaml.SequenceNode):
+                pending += [(item, depth + 1) for item in node.value]
+            elif isinstance(node, yaml.MappingNode):
+                seen = set()
+                for key, value in node.value:
+                    line = key.start_mark.line + 1
+                    if not isinstance(key, yaml.ScalarNode):
+                        raise self._error_at(line, "a key must be a plain name.")
+                    if key.value in seen:
+                        raise self._error_at(
+                            line, f"the key '{key.value}' appears twice. Keep one."
+                        )
+                    seen.add(key.value)
+                    pending.append((value, depth + 1))
+        raise UsageError(f"{self.path}: a manifest may expand to at most {MAX_NODES} values.")
+
+    def _error_at(self, line: int, message: str) -> UsageError:
+        return UsageError(
+            f"{self.path}:{line}: {message} {slip_near(self.data, line) or ''}".strip()
+        )
 
     def _line(self, location: Location) -> int:
         node = anchor = self.root
@@ -167,36 +201,12 @@ def _first_problem(error: pydantic.ValidationError) -> Any:
     return min(error.errors(), key=lambda problem: problem["type"] == "missing")
 
 
-def _malformed(path: Path, error: Exception) -> UsageError:
+def _malformed(path: Path, data: bytes, error: Exception) -> UsageError:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return UsageError(
-            f"{path}:{error.problem_mark.line + 1}: this is not valid YAML: {error.problem}. "
-            "Check the indentation (spaces, not tabs), brackets and quotes on or above this line."
-        )
+        line = error.problem_mark.line + 1
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        advice = slip_near(data, line) or "Check the indentation, brackets and quotes up to here."
+        return UsageError(f"{path}:{line}: this is not valid YAML: {problem}. {advice}")
     if isinstance(error, yaml.reader.ReaderError):
         return UsageError(f"{path}: this is not readable text ({error.reason}). Save it as UTF-8.")
     return UsageError(f"{path}: this is not valid YAML: {error}.")
-
-
-def _check_tree(path: Path, root: yaml.Node) -> None:
-    """Refuse duplicate keys, and trees that aliases blow up or tie in a loop."""
-    pending = [(root, 0)]
-    for _ in range(MAX_NODES):
-        if not pending:
-            return
-        node, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.")
-        if isinstance(node, yaml.SequenceNode):
-            pending += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                where = f"{path}:{key.start_mark.line + 1}"
-                if not isinstance(key, yaml.ScalarNode):
-                    raise UsageError(f"{where}: a key must be a plain name.")
-                if key.value in seen:
-                    raise UsageError(f"{where}: the key '{key.value}' appears twice. Keep one.")
-                seen.add(key.value)
-                pending.append((value, depth + 1))
-    raise UsageError(f"{path}: a manifest may expand to at most {MAX_NODES} values.")

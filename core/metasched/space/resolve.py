@@ -132,6 +132,10 @@ def _apply(
     except pydantic.ValidationError as error:
         known = [field.name for field in dataclasses.fields(rule_class)]
         raise file.invalid((*location, "with"), error, f"{entry.use} option", known) from None
+    for key, value in rules[position].options().items():
+        if isinstance(options.get(key), bool) and not isinstance(value, bool):  # Pydantic gives 1.
+            problem = f"{entry.use} option '{key}' takes a number, not yes or no."
+            raise file.error((*location, "with", key), problem)
 
 
 @contextlib.contextmanager
