@@ -3,8 +3,6 @@
 metasched tune matmul:m=256,n=256,k=256 --plugin examples/hill_climbing.py --strategy climb
 """
 
-import numpy as np
-
 from metasched import Candidate, Strategy, hookimpl
 
 DRAWS_PER_PICK = 3
@@ -13,13 +11,9 @@ DRAWS_PER_PICK = 3
 class HillClimbing(Strategy):
     def propose(self, count: int) -> list[Candidate]:
         state = self.state
-        best = min(state.trials, key=lambda trial: trial.latency, default=None)
-        picks = []
-        if best and best.candidate:
-            recipes = [state.mutation(best.candidate) for _ in range(DRAWS_PER_PICK * count)]
-            mutants = [mutant for mutant in state.draw(recipes) if mutant]
-            scores = state.model.predict(state.workload, mutants)
-            picks = state.take_new((mutants[n] for n in np.argsort(-scores)), count)
+        recipes = [state.mutation(best) for best in state.fastest(1) * DRAWS_PER_PICK * count]
+        scores = state.scores([mutant for mutant in state.draw(recipes) if mutant])
+        picks = state.take_new(sorted(scores, key=scores.__getitem__, reverse=True), count)
         return picks + state.take_random(count - len(picks))  # At a summit, jump.
 
 

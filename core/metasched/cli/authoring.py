@@ -19,13 +19,11 @@ def new_plugin(name: str, output: Path | None, as_json: bool) -> None:
     from metasched.scaffold.write import write_plugin
 
     folder = write_plugin(name, output or Path(), registry)
-    if as_json:
-        options.print_json({"folder": folder})
-        return
-    click.echo(
+    text = (
         f"wrote {folder}. Its rule is in {next(folder.glob('*/rule.py')).relative_to(folder)}. "
         f"Next:\n  cd {shlex.quote(str(folder))}\n  pip install -e '.[test]'\n  pytest"
     )
+    options.print_result(as_json, {"folder": folder}, text)
 
 
 @click.command()

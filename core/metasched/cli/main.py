@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from metasched.cli import ablating, authoring, inspecting, options, sampling, tuning
+from metasched.cli import ablating, authoring, inspecting, options, records, sampling, tuning
 from metasched.errors import MetaschedError, UsageError, unknown
 
 
@@ -20,7 +20,11 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[c for m in (tuning, sampling, ablating, inspecting, authoring) for c in m.COMMANDS],
+    commands=[
+        command
+        for module in (tuning, sampling, ablating, inspecting, records, authoring)
+        for command in module.COMMANDS
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Plugins may add commands: 'metasched plugins' lists them.",
 )

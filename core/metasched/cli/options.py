@@ -113,5 +113,12 @@ def start_workers() -> None:
     import_compiler()
 
 
+def print_result(as_json: bool, result: object, text: str) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(text)
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=str))

@@ -25,6 +25,7 @@ from metasched.search.loop import Budget, Search, TaskSearch
 from metasched.search.proposer import Proposer
 from metasched.search.strategy import SearchState
 from metasched.search.warm import WarmStart
+from metasched.store import programs
 from metasched.store.store import Store
 
 PATIENCE = 500
@@ -124,6 +125,7 @@ def tune(
             rng = random.Random(f"{seed}/{study.size()}")  # A resumed run must not draw the same.
             state = SearchState(task.workload, proposer, model, rng, deadline, wide)
             tasks.append(TaskSearch(task, study, make_strategy(state), warm))
+        programs.note(programs.Outline.of(session.program, session.space.name), tasks[0].study)
 
         watch = _Watch(session, deadline, started, time, on_progress)
         search = Search(tasks, device, Budget(deadline, trials, patience), watch)

@@ -1,0 +1,153 @@
+"""`metasched records`: listing, exporting, merging and pruning a store."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from metasched.cli import options
+from metasched.cli.files import write_result
+from metasched.cli.progress import format_seconds
+from metasched.cli.tables import columns
+
+if TYPE_CHECKING:
+    from metasched.store.store import Store
+
+_studies = click.option(
+    "--study", "ids", type=int, multiple=True, metavar="ID", help="Only this one. Repeatable."
+)
+
+
+@click.group(invoke_without_command=True)
+@options.db
+@options.as_json
+@click.pass_context
+def records(context: click.Context, db: Path | None, as_json: bool) -> None:
+    """List, export, merge and prune tuning records.
+
+    A study is the trials of one workload, on one target, in one space.
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(list_studies, db=db, as_json=as_json)
+    else:  # So that the options may stand on either side of the subcommand.
+        context.default_map = {context.invoked_subcommand: {"db": db, "as_json": as_json}}
+
+
+@records.command("list")
+@options.db
+@options.as_json
+def list_studies(db: Path | None, as_json: bool) -> None:
+    """List the studies, the most recently tuned first. This is the default."""
+    options.import_compiler()
+    from metasched.store.records import summaries
+    from metasched.store.store import default_path
+
+    studies = summaries(_open(db)) if db or default_path().exists() else []
+    if as_json:
+        options.print_json(list(map(vars, studies)))
+        return
+    rows = [
+        (
+            *(study.id, study.name, study.trials, study.failures),
+            format_seconds(study.latency_s) if study.latency_s else "none",
+            time.strftime("%Y-%m-%d", time.localtime(study.used)),
+            *(study.space, study.device),
+        )
+        for study in studies
+    ]
+    heading = "study", "workload", "trials", "failed", "best", "tuned", "space", "target"
+    click.echo("\n".join(columns([heading, *rows])) if rows else "no records")
+
+
+@records.command()
+@click.option("-o", "--output", type=Path, metavar="FILE", help="[default: stdout]")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["jsonl", "csv"]),
+    help="Only jsonl can be merged.  [default: csv for a FILE.csv, and else jsonl]",
+)
+@_studies
+@options.db
+@options.as_json
+def export(
+    output: Path | None, form: str | None, ids: tuple[int, ...], db: Path | None, as_json: bool
+) -> None:
+    """Write a line for each trial, as JSON Lines or CSV."""
+    store = _open(db)
+    from metasched.store import exchange
+    from metasched.store.records import summaries
+
+    found = list(exchange.records_of(store, reversed(summaries(store, ids))))
+    is_csv = form == "csv" if form else output is not None and output.suffix.lower() == ".csv"
+    text = exchange.as_csv(found) if is_csv else exchange.as_json_lines(found)
+    if output is None:
+        click.echo(text, nl=False)
+        return
+    write_result(output, text)
+    result = {"records": len(found), "output": output}
+    options.print_result(as_json, result, f"wrote {len(found)} records to {output}")
+
+
+@records.command()
+@click.argument("files", metavar="FILE...", type=Path, nargs=-1, required=True)
+@options.db
+@options.as_json
+def merge(files: tuple[Path, ...], db: Path | None, as_json: bool) -> None:
+    """Add the records of other stores, or of exports. Doing so twice changes nothing."""
+    options.import_compiler()
+    from metasched.store import exchange
+    from metasched.store.store import Store
+
+    found = [record for file in files for record in exchange.read(file)]
+    with contextlib.closing(Store(db)) as store:
+        merged = exchange.merge(store, found)
+    text = f"added {merged.added} records to {store.path}, which already had {merged.known}"
+    options.print_result(as_json, vars(merged), text)
+
+
+@records.command()
+@click.option(
+    "--keep",
+    type=click.IntRange(min=0),
+    metavar="N",
+    required=True,
+    help="How many of each study's fastest trials stay. With 0 the study goes.",
+)
+@click.option(
+    "--older-than",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="DAYS",
+    help="Only studies that have not been tuned for so long.",
+)
+@_studies
+@click.option("--dry-run", is_flag=True, help="Count, and delete nothing.")
+@options.db
+@options.as_json
+def prune(
+    keep: int, older_than: int, ids: tuple[int, ...], dry_run: bool, db: Path | None, as_json: bool
+) -> None:
+    """Delete all but the fastest trials of each study, and shrink the file."""
+    store = _open(db)
+    from metasched.store.records import prune, summaries
+
+    studies = summaries(store, ids)
+    pruned = prune(store, studies, keep=keep, older_than_days=older_than, dry_run=dry_run)
+    verb = "would delete" if dry_run else "deleted"
+    text = f"{verb} {pruned.trials} trials and {pruned.studies} studies"
+    options.print_result(as_json, vars(pruned), text)
+
+
+def _open(db: Path | None) -> Store:
+    options.import_compiler()
+    from metasched.store.records import open_existing
+
+    return click.get_current_context().with_resource(contextlib.closing(open_existing(db)))
+
+
+COMMANDS = [records]

@@ -1,0 +1,56 @@
+"""`metasched report`: finding a program's studies in the store, and rendering them."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from metasched.driver.session import Settings, discover, make_builder, read_program
+from metasched.errors import UsageError
+from metasched.plugins.registry import Registry
+from metasched.report.history import History
+from metasched.report.page import render
+from metasched.space.resolve import load_space
+from metasched.store.programs import Outline, outline_around
+from metasched.store.records import Summary, open_existing, summaries
+
+_LISTED_STUDIES = 50
+
+
+def report(workload: str | None, db: Path | None, cost_model: str, settings: Settings) -> str:
+    """The page for the latest tuning that fits the arguments. With none, it lists the others."""
+    registry = discover(settings)
+    model = registry.get("cost model", cost_model)()
+    with contextlib.closing(open_existing(db)) as store:
+        studies = _fitting([s for s in summaries(store) if s.trials], settings, registry)
+        outline = None
+        if workload is not None:
+            outline = Outline.of(read_program(workload, settings.get("constants", ()), registry))
+            studies = [study for study in studies if study.workload in outline.tasks]
+        if not studies:
+            raise UsageError(
+                f"{store.path} has no trials of {workload or 'any workload'} with these options. "
+                "Tune it first, or see what there is with 'metasched records'."
+            )
+        latest = studies[0]
+        noted = outline_around(store, latest)
+        outline = dataclasses.replace(outline or noted, space_name=noted.space_name)
+        own = [
+            study
+            for study in studies
+            if (study.target, study.space) == (latest.target, latest.space)
+            and study.workload in outline.tasks
+        ]
+        history = History.read(store, outline, own)
+    others = [] if workload else [study for study in studies if study not in own]
+    return render(history, model, cost_model, others[:_LISTED_STUDIES])
+
+
+def _fitting(studies: list[Summary], settings: Settings, registry: Registry) -> list[Summary]:
+    """Only what was asked for narrows the choice, so other machines' records can be reported."""
+    if space := settings.get("space"):
+        key = load_space(space, registry).key
+        studies = [study for study in studies if study.space.partition("+")[0] == key]
+    if settings.get("target") or settings.get("threads"):
+        key = make_builder(registry, settings.get("target"), settings.get("threads")).target.key
+        studies = [study for study in studies if study.target == key]
+    return studies

@@ -1,0 +1,96 @@
+"""Looking after a store as a whole: what it holds, and thinning that out."""
+
+import json
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from metasched.errors import StoreError, UsageError
+from metasched.language.trial import UNTUNED
+from metasched.store.store import Store, default_path
+
+_DAY = 86400
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One study: the trials of one workload, on one target, in one space."""
+
+    id: int
+    name: str
+    workload: str
+    target: str
+    space: str
+    used: float
+    """When it was last tuned, in seconds since the epoch."""
+    trials: int
+    failures: int
+    latency_s: float | None
+
+    @property
+    def device(self) -> str:
+        """The target's key, for people."""
+        arch, device, threads, *_ = *self.target.split("|"), "", ""
+        count = f"{threads} thread{'s' * (threads != '1')}" if arch.startswith("cpu:") else ""
+        return ", ".join(filter(None, (arch, device, count)))
+
+
+@dataclass(frozen=True)
+class Pruned:
+    trials: int
+    studies: int
+
+
+def open_existing(path: Path | None) -> Store:
+    """`Store`, but one that is missing is an error and is not created."""
+    chosen = default_path() if path is None else path
+    if not chosen.exists():
+        raise StoreError(f"there is no store at {chosen}. Tune something, or choose another --db.")
+    return Store(chosen)
+
+
+def summaries(store: Store, ids: Collection[int] = ()) -> list[Summary]:
+    """The studies with these ids, or all, the most recently tuned first."""
+    rows = store.execute(
+        "SELECT studies.id, name, workload, target, space, used, "
+        "count(trials.id) FILTER (WHERE fingerprint IS NOT ?), count(cause), min(standing) "
+        "FROM studies LEFT JOIN trials ON study = studies.id "
+        "GROUP BY studies.id ORDER BY used DESC, studies.id DESC",
+        (UNTUNED.fingerprint,),
+    )
+    for missing in sorted(set(ids).difference(row[0] for row in rows)):
+        raise UsageError(f"{store.path} has no study {missing}. 'metasched records' lists them.")
+    return [Summary(*row) for row in rows if not ids or row[0] in ids]
+
+
+def prune(
+    store: Store,
+    studies: Sequence[Summary],
+    *,
+    keep: int,
+    older_than_days: float = 0,
+    dry_run: bool = False,
+) -> Pruned:
+    """Of each study not tuned for that many days, delete all but the `keep` fastest trials."""
+    cutoff = time.time() - older_than_days * _DAY
+    chosen = json.dumps([s.id for s in studies if not older_than_days or s.used < cutoff])
+    # A final's timings outrank the search's, so the kernel that `build` would take always stays.
+    doomed = (
+        "SELECT id FROM (SELECT id, cause, row_number() OVER (PARTITION BY study "
+        "ORDER BY standing NULLS LAST, latency NULLS LAST, id) AS place FROM trials "
+        "WHERE study IN (SELECT value FROM json_each(?))) WHERE place > ? OR cause IS NOT NULL"
+    )
+    emptied = (
+        "SELECT value FROM json_each(?) WHERE ? = 0 OR NOT EXISTS "
+        "(SELECT 1 FROM trials WHERE study = value AND cause IS NULL)"
+    )
+    values = chosen, keep
+    with store.transaction():
+        pruned = Pruned(len(store.execute(doomed, values)), len(store.execute(emptied, values)))
+        if not dry_run:
+            store.execute(f"DELETE FROM trials WHERE id IN ({doomed})", values)
+            store.execute(f"DELETE FROM studies WHERE id IN ({emptied})", values)
+    if pruned.trials and not dry_run:
+        store.execute("VACUUM")
+    return pruned
