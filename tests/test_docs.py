@@ -1,4 +1,4 @@
-"""The manual's examples run."""
+"""The manual's Python and YAML run. Its shell commands do so in CI, through .ci/run-page."""
 
 import re
 import runpy
@@ -9,22 +9,28 @@ import pytest
 from metasched import testing
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["commands", "concepts", "from-tvm", "plugins", "spaces"]
 
 
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(language):
+    return [
+        pytest.param(source, id=page)
+        for page in PAGES
+        for source in re.findall(
+            rf"```{language}\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL
+        )
+    ]
 
 
-@pytest.mark.parametrize("page", ["docs/commands.md", "docs/plugins.md"])
-def test_python_examples(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", examples("python"))
+def test_python_examples(source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (source,) = examples(page, "python")
     assert "assert" in source
     (tmp_path / "example.py").write_text(source)
     runpy.run_path("example.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("manifest", examples("docs/spaces.md", "yaml"), ids=["own", "extending"])
+@pytest.mark.parametrize("manifest", examples("yaml"))
 def test_manifests(manifest, tmp_path):
     (tmp_path / "space.yaml").write_text(manifest)
     assert testing.draw("matmul:m=32,n=32,k=32", str(tmp_path / "space.yaml")).trace().steps
@@ -32,5 +38,10 @@ def test_manifests(manifest, tmp_path):
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/*.md")]:
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page}: {link}"
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page}: {link}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in slugs, f"{page}: {link}#{anchor}"
