@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import shutil
+import sqlite3
 
 import numpy as np
 import pytest
@@ -152,3 +153,13 @@ def test_a_workload_picks_its_study_and_failures_alone_make_a_page(cli, tmp_path
     assert "k=2" not in (tmp_path / "report.html").read_text("utf-8")
     assert "has no trials of" in cli("report", "matmul:m=8,n=8,k=4", "--const", "b").err
     assert "has no trials of" in cli("report", "--space", "cpu").err
+
+
+@pytest.mark.parametrize("damage", ["latency = 0", "features = x'01'", "trace = x'01'"])
+def test_a_damaged_store_gets_a_message(cli, operator, tmp_path, damage):
+    db = shutil.copy(operator, tmp_path / "records.db")
+    with contextlib.closing(sqlite3.connect(db)) as database, database:
+        database.execute(f"UPDATE trials SET {damage} WHERE id = 3")
+    outcome = cli("report")
+    assert outcome.status == 2
+    assert "records.db" in outcome.err

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from metasched.errors import StoreError
 from metasched.ir.workload import Workload
 from metasched.language.trial import UNTUNED, Trial
 from metasched.store.programs import Outline
@@ -57,7 +58,12 @@ class History:
     @classmethod
     def read(cls, store: Store, outline: Outline, studies: Sequence[Summary]) -> "History":
         """`studies` are those of the program's tasks, on one target and in one space."""
-        tasks = [_task(Study(store, s.id), *outline.tasks[s.workload]) for s in studies]
+        try:
+            tasks = [_task(Study(store, s.id), *outline.tasks[s.workload]) for s in studies]
+        except StoreError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise StoreError(f"{store.path} holds a damaged record: {error!r}.") from error
         recorded = {study.workload for study in studies}
         return cls(
             outline.name,
@@ -106,6 +112,8 @@ def _task(study: Study, name: str, weight: int) -> TaskHistory:
         (study.id, UNTUNED.fingerprint),
     )
     trials = study.trials(limit=len(times))  # A search may be adding more.
+    if not all(trial.latency > 0 for trial in trials):
+        raise ValueError("a latency is not positive")
     fastest = store.execute(
         "SELECT fingerprint, trace, features, standing FROM trials "
         "WHERE study = ? AND standing IS NOT NULL ORDER BY standing LIMIT 1",

@@ -75,10 +75,11 @@ class _Loader(yaml.SafeLoader):
     """Reads `064` as 64, `1:30` and dates as text. YAML 1.1 would give 52, 90 and an object."""
 
     def construct_number(self, node: yaml.ScalarNode) -> object:
-        if re.fullmatch(r"[-+]?0\d+", node.value):
-            return int(node.value)
-        if ":" in node.value:
-            return node.value
+        text = str(self.construct_scalar(node))
+        if re.fullmatch(r"[-+]?0\d+", text):
+            return int(text)
+        if ":" in text:
+            return text
         return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
 
 
@@ -108,7 +109,7 @@ class ManifestFile:
             raise _malformed(path, data, error) from None
         except RecursionError:
             raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.") from None
-        if not isinstance(root, yaml.MappingNode):
+        if not isinstance(root, yaml.MappingNode) or root.tag.endswith(":set"):
             raise UsageError(f"{path}:1: a manifest is a mapping that starts with 'version: 1'.")
         file = cls(path, data, root)
         file._check_tree()
@@ -181,9 +182,8 @@ class ManifestFile:
         raise UsageError(f"{self.path}: a manifest may expand to at most {MAX_NODES} values.")
 
     def _error_at(self, line: int, message: str) -> UsageError:
-        return UsageError(
-            f"{self.path}:{line}: {message} {slip_near(self.data, line) or ''}".strip()
-        )
+        slip = slip_near(self.data, line)
+        return UsageError(f"{self.path}:{line}: {message}" + (f" {slip}" if slip else ""))
 
     def _line(self, location: Location) -> int:
         node = anchor = self.root

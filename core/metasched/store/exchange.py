@@ -63,8 +63,8 @@ class Record(pydantic.BaseModel, extra="forbid", ser_json_bytes="base64", val_js
             raise ValueError("its fingerprint, trace and features do not fit together")
         if self.trace is not None:
             with _decoding("trace"):
-                trace = Trace.loads(_unpack(self.trace))
-                self.decisions = {d.site: d.value for d in trace.decisions if d.choices > 1}
+                decisions = Trace.decisions_in(_unpack(self.trace))
+                self.decisions = {d.site: d.value for d in decisions if d.choices > 1}
         return self
 
 

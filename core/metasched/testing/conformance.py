@@ -43,7 +43,8 @@ def assert_conforms(
     cleanly refused. Some sample is valid, and each valid one computes the right outputs.
     """
     __tracebackhide__ = True
-    subject, rules = kit.workload(definition), kit.load_space(space)
+    subject = kit.workload(definition)
+    rules = kit.load_space(space, kit.target(target) if target else None)
     device = kit.target(target or rules.target)
     for rule in rules.rules:
         assert_well_formed(rule)
@@ -85,7 +86,7 @@ def assert_declines(
     """
     __tracebackhide__ = True
     subject = kit.opaque_workload() if definition is None else kit.workload(definition)
-    rules = kit.load_space(space)
+    rules = kit.load_space(space, target)
     _require_rule(rule, rules)
     device = target or kit.target(rules.target)
     recipes = [Recipe(), *(Recipe(seed, explore=1.0) for seed in range(samples))]

@@ -37,9 +37,9 @@ def opaque_workload() -> Workload:
     return Workload.of(func.with_body(root), name="running sum")
 
 
-def load_space(space: SpaceLike) -> Space:
-    """From any form that `metasched.tune` takes."""
-    return resolve.load_space(space, Registry.discover())
+def load_space(space: SpaceLike, target: Target | None = None) -> Space:
+    """From any form that `metasched.tune` takes. A function is taken to be for `target`."""
+    return resolve.load_space(space, Registry.discover(), target.kind if target else "cpu")
 
 
 def target(spec: str = "host") -> Target:
