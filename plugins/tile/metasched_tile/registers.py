@@ -13,6 +13,7 @@ Tile = tuple[int, ...]
 
 _PORTS = 2  # Multiply-adds, and loads, that start in one cycle.
 _LATENCY = 4
+_ROUND_TRIP = 14  # Cycles for a spilt accumulator to be loaded, added to and stored again.
 # Even where the ports keep up, each scalar or vector load is a chance to wait for a cache.
 _LOAD_COSTS = (0.11, 0.17)
 _SHORT_SUM = 9
@@ -112,7 +113,9 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     held = sum(n for n, wide in zip(loads, is_vector, strict=True) if wide and n < accumulators)
     spilled = max(0, accumulators + held + 1 - geometry.registers)
     waiting = sum(n * _LOAD_COSTS[wide] for n, wide in zip(loads, is_vector, strict=True))
-    cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY) + 0.3 + waiting + spilled
+    cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY) + 0.3 + waiting
+    if spilled:
+        cycles = max(cycles + spilled, _ROUND_TRIP)
 
     useful = float(math.prod(tile))
     for axis, (extent, size) in enumerate(zip(geometry.extents, tile, strict=True)):
@@ -125,7 +128,9 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
         # Every operand streams from memory, which is fastest in long runs.
         useful *= 1 - 0.2 / counts[geometry.vector_axis]
     terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
-    if terms <= _SHORT_SUM and accumulators * terms > _STRAIGHT_LINE:
+    # In straight-line code LLVM keeps what neighbouring taps share, which takes half the registers.
+    is_crowded = accumulators * terms > _STRAIGHT_LINE or 2 * accumulators > geometry.registers
+    if terms <= _SHORT_SUM and is_crowded:
         useful *= 0.7  # A smaller tile could do its whole sum without a loop.
     # Rows that lie next to each other share cache lines and pages.
     return useful / cycles * 0.98 ** sum(tile[axis] > 1 for axis in geometry.row_axes[:-1])
