@@ -1,5 +1,9 @@
+import json
+from dataclasses import dataclass
+
 import pytest
 
+from metasched.cli.main import main
 from metasched.measure.forkserver import ForkServer
 
 
@@ -19,3 +23,27 @@ def private_store(tmp_path, monkeypatch):
 def without_nvcc(monkeypatch):
     """Hide nvcc, which takes seconds for each program. The emulator still checks them."""
     monkeypatch.setattr(pytest.importorskip("metasched_cuda.nvcc"), "find_nvcc", lambda: None)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        with pytest.raises(SystemExit) as ending:
+            main([str(arg) for arg in args])
+        return Outcome(ending.value.code, *capsys.readouterr())
+
+    return run

@@ -109,7 +109,7 @@ def nvcc_columns(
 def measure(row: str) -> Counter[str]:
     space = "cuda-tensorcore" if row in TENSOR_CORE_ROWS else "cuda"
     with open_session(ROWS[row], {"space": space, "target": f"cuda:{ARCHITECTURES[0]}"}) as session:
-        bench, workload = session.bench, session.program.whole
+        bench, workload = session.bench, session.program.tasks[0].workload
         proposer = Proposer(session.space, workload, session.target, bench.workers)
         recipes = [Recipe(seed, explore=1.0) for seed in range(SAMPLES)]
         valid = [c for c in proposer.attempt(recipes, Deadline()).values() if passed(row, c)]

@@ -14,6 +14,7 @@ rules:
   - use: transpose-result
   - use: vector-reduction
   - use: pack-operands
+  - use: prefetch-weights
   - use: fuse-epilogue
   - use: cache-write
   - use: compute-location

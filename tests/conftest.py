@@ -1,35 +1,7 @@
-import json
 import os
 import sys
-from dataclasses import dataclass
 
 import pytest
-
-from metasched.cli.main import main
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs the command line in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args):
-        with pytest.raises(SystemExit) as ending:
-            main([str(arg) for arg in args])
-        return Outcome(ending.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

@@ -132,7 +132,7 @@ def test_constants_are_packed_once_from_a_copy(tmp_path):
     kernel = metasched.load(folder, constants={"b": weights})
     weights[...] = 0
     np.testing.assert_array_equal(kernel(A), expected)
-    assert json.loads((folder / "metasched.json").read_text())["signature"]["packed"]
+    assert json.loads((folder / "metasched.json").read_text())["signatures"][0]["packed"]
     with pytest.raises(UsageError, match="tuned with 'b' constant"):
         metasched.load(folder)
 
@@ -215,7 +215,7 @@ def edit_manifest(folder, **changes):
     [
         (shutil.rmtree, "not an artifact"),
         (lambda f: edit_manifest(f, format=2), "format 2.*Upgrade"),
-        (lambda f: edit_manifest(f, signature=None), "damaged"),
+        (lambda f: edit_manifest(f, signatures=None), "damaged"),
         (lambda f: (f / "metasched.json").write_text("{"), "damaged"),
         (lambda f: next(f.glob("*.so")).write_bytes(b"\x7fELF"), "missing or changed"),
     ],

@@ -89,7 +89,10 @@ class Pair(metasched.Reader):
         from metasched.testing import workload
         first, second = workload("matmul:m=8,n=32,k=8"), workload("matmul:m=16,n=32,k=8")
         tasks = metasched.Task(first), metasched.Task(second, weight=3)
-        return metasched.Program(tasks, first, link=lambda kernels: kernels[0])
+        a, b = numpy.eye(8, dtype="f"), numpy.ones((8, 32), "f")
+        calls, examples = (metasched.Call(0, ("a", "b", "c")),), ({"a": a, "b": b, "c": b},)
+        model = metasched.Model((metasched.Variant(first.arguments, calls, examples),), {}, "", 0)
+        return metasched.Program("pair", tasks, model)
 
 @click.command()
 def greet():

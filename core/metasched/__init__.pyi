@@ -10,6 +10,8 @@ from .driver.sample import sample as sample
 from .driver.session import Session as Session
 from .driver.session import Settings as Settings
 from .driver.session import open_session as open_session
+from .driver.tasks import TaskSummary as TaskSummary
+from .driver.tasks import tasks as tasks
 from .driver.tune import Interrupted as Interrupted
 from .driver.tune import Progress as Progress
 from .driver.tune import TuneResult as TuneResult
@@ -20,6 +22,7 @@ from .errors import Reject as Reject
 from .errors import StoreError as StoreError
 from .errors import UsageError as UsageError
 from .errors import WrongResult as WrongResult
+from .errors import unknown as unknown
 from .ir.arrays import aligned as aligned
 from .ir.arrays import empty as empty
 from .ir.blocks import Access as Access
@@ -33,6 +36,11 @@ from .ir.exprs import evaluate as evaluate
 from .ir.exprs import find as find
 from .ir.exprs import is_call as is_call
 from .ir.exprs import substitute as substitute
+from .ir.linkage import Entry as Entry
+from .ir.model import Bound as Bound
+from .ir.model import Call as Call
+from .ir.model import Model as Model
+from .ir.model import Variant as Variant
 from .ir.program import Program as Program
 from .ir.program import Task as Task
 from .ir.signature import Argument as Argument
@@ -67,10 +75,13 @@ from .measure.compare import Tolerance as Tolerance
 from .measure.deadline import Deadline as Deadline
 from .measure.measurer import Measurer as Measurer
 from .measure.measurer import Request as Request
+from .plugins.backend import WEIGHTS as WEIGHTS
 from .plugins.backend import Backend as Backend
 from .plugins.backend import Executable as Executable
 from .plugins.hookspecs import API_VERSION as API_VERSION
 from .plugins.hookspecs import hookimpl as hookimpl
+from .plugins.reader import ModelOptions as ModelOptions
+from .plugins.reader import ModelReader as ModelReader
 from .plugins.reader import Reader as Reader
 from .search.proposer import Proposer as Proposer
 from .search.strategy import SearchState as SearchState

@@ -5,27 +5,36 @@ export that fails leaves the old artifact whole, and a process that loads a fold
 gets the library that the dynamic loader remembers under an old name.
 """
 
+import contextlib
+import dataclasses
 import hashlib
+import io
 import json
 import os
+import shutil
 import tempfile
-from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from metasched.artifact.for_c import files_for_c
+from metasched.cpu import host
 from metasched.errors import ArtifactError
 from metasched.ir.signature import Signature
 
 FORMAT = 1
 MANIFEST = "metasched.json"
 
+_CHUNK = 4 << 20
+
 
 @dataclass(frozen=True)
 class Artifact:
     folder: Path
     name: str
-    signature: Signature
+    signatures: tuple[Signature, ...]
+    """An operator has one, and a model one for each shape."""
     target: dict[str, Any]
     files: dict[str, Path]
     notes: dict[str, Any]
@@ -43,10 +52,10 @@ class Artifact:
                 )
             files = {name: folder / _stored_name(name, d) for name, d in data["files"].items()}
             for name, path in files.items():
-                if not path.is_file() or _digest(path.read_bytes()) != data["files"][name]:
+                if not path.is_file() or _digest(path) != data["files"][name]:
                     raise _damaged(folder, f"{path.name} is missing or changed")
-            signature = Signature.from_json(data["signature"])
-            return cls(folder, data["name"], signature, dict(data["target"]), files, data["notes"])
+            signatures = tuple(map(Signature.from_json, data["signatures"]))
+            return cls(folder, data["name"], signatures, dict(data["target"]), files, data["notes"])
         except ArtifactError:
             raise
         except (FileNotFoundError, NotADirectoryError):
@@ -69,35 +78,52 @@ def require_writable(folder: Path) -> None:
         raise _unwritable(folder, error) from None
 
 
-def write(folder: Path, description: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
-    """Put an artifact in `folder`. Files there that are not an older artifact's stay."""
-    digests = {name: _digest(content) for name, content in files.items()}
-    manifest = json.dumps({"format": FORMAT, **description, "files": digests}, indent=2)
-    current = {name: _stored_name(name, digest) for name, digest in digests.items()}
-    outdated = _files_of(folder).difference(current.values())
+def write(artifact: Artifact) -> None:
+    """Copy its files into its folder. Files there that are not an older artifact's stay."""
+    folder = artifact.folder
+    digests = {name: _digest(path) for name, path in artifact.files.items()}
+    stored = {name: folder / _stored_name(name, digest) for name, digest in digests.items()}
+    manifest = {
+        "format": FORMAT,
+        "name": artifact.name,
+        "signatures": list(map(dataclasses.asdict, artifact.signatures)),
+        "target": artifact.target,
+        "notes": artifact.notes,
+        "files": digests,
+    }
+    older = _files_of(folder)
+    unused = set(stored.values()) - older
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            _write_atomically(folder / current[name], content)
-        _write_atomically(folder / MANIFEST, f"{manifest}\n".encode())
-        for name in outdated:
-            (folder / name).unlink(missing_ok=True)
+        for name, path in artifact.files.items():
+            with path.open("rb") as content:
+                _write_atomically(stored[name], content)
+        text = f"{json.dumps(manifest, indent=2)}\n"
+        _write_atomically(folder / MANIFEST, io.BytesIO(text.encode()))
+        unused = older - set(stored.values())
+        for name, extra in files_for_c(artifact.signatures, artifact.target, stored).items():
+            _write_atomically(folder / name, io.BytesIO(extra))
     except OSError as error:
         raise _unwritable(folder, error) from None
+    finally:
+        for path in unused:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
-def _files_of(folder: Path) -> set[str]:
+def _files_of(folder: Path) -> set[Path]:
     try:
-        return {path.name for path in Artifact.read(folder).files.values()}
-    except ArtifactError:
+        files = json.loads((folder / MANIFEST).read_bytes())["files"]
+        return {folder / _stored_name(name, digest) for name, digest in files.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return set()
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: BinaryIO) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            shutil.copyfileobj(content, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -110,8 +136,17 @@ def _stored_name(name: str, digest: str) -> str:
     return Path(f"{path.stem}-{digest[:12]}{path.suffix}").name
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _digest(path: Path) -> str:
+    """The SHA-256 of its chunks' SHA-256s, which lets all cores share a model's weights."""
+
+    def of_chunk(offset: int) -> bytes:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return hashlib.sha256(file.read(_CHUNK)).digest()
+
+    with ThreadPoolExecutor(host.cores()) as threads:
+        chunks = threads.map(of_chunk, range(0, path.stat().st_size, _CHUNK))
+        return hashlib.sha256(b"".join(chunks)).hexdigest()
 
 
 def _damaged(folder: Path, what: str) -> ArtifactError:

@@ -11,6 +11,8 @@ from metasched.ir.arrays import aligned, empty
 from metasched.ir.signature import Argument, Array, Signature
 from metasched.plugins.backend import Executable
 
+_REFUSALS = (TypeError, ValueError, IndexError, BufferError, AttributeError, RuntimeError)
+
 
 class Kernel:
     """Takes the inputs that were not given to `load`, in order or by name.
@@ -23,7 +25,7 @@ class Kernel:
         self, name: str, executable: Executable, signature: Signature, constants: Mapping[str, Any]
     ) -> None:
         self.name = name
-        given = _by_name(name, (*signature.constants, *signature.inputs), (), constants)
+        given = by_name(name, (*signature.constants, *signature.inputs), (), constants)
         for argument in signature.constants:
             if argument.name not in given:
                 raise UsageError(
@@ -51,7 +53,7 @@ class Kernel:
                 if result.flags.writeable:
                     self._run(*args, result)
                     return result
-            except (TypeError, ValueError, BufferError, AttributeError, RuntimeError):
+            except _REFUSALS:
                 pass
         return self._call_with_care(args, out, named)
 
@@ -61,7 +63,7 @@ class Kernel:
 
     def _call_with_care(self, args: Sequence[Any], out: Any, named: Mapping[str, Any]) -> Any:
         """Name what is wrong with the arguments, or else copy those that cannot be used as is."""
-        given = _by_name(self.name, self.inputs, args, named)
+        given = by_name(self.name, self.inputs, args, named)
         if missing := [str(a) for a in self.inputs if a.name not in given]:
             raise UsageError(f"{self.name} is missing the input {', '.join(missing)}.")
         given.update(self._bound)
@@ -75,7 +77,10 @@ class Kernel:
                 view if _is_plain(view) and not overlaps else empty(view.shape, view.dtype)
             )
         adapt = self._executable.adapt
-        self._run(*(adapt(v) if isinstance(v, np.ndarray) else v for v in (*values, *buffers)))
+        try:
+            self._run(*(adapt(v) if isinstance(v, np.ndarray) else v for v in (*values, *buffers)))
+        except IndexError as error:  # A model checks the indices that it computes.
+            raise UsageError(f"{self.name}: {error}") from None
         for view, buffer in zip(views, buffers, strict=True):
             if buffer is not view:
                 view[...] = buffer
@@ -92,7 +97,7 @@ class Kernel:
         return results
 
 
-def _by_name(
+def by_name(
     kernel: str, arguments: Sequence[Argument], args: Sequence[Any], named: Mapping[str, Any]
 ) -> dict[str, Any]:
     names = [argument.name for argument in arguments]

@@ -1,15 +1,16 @@
 """`metasched.load`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from metasched.artifact.folder import Artifact
 from metasched.artifact.kernel import Kernel
-from metasched.cpu.runtime import CpuExecutable
+from metasched.artifact.variants import Variants
+from metasched.cpu.runtime import CpuExecutable, open_linked
 from metasched.errors import UsageError
-from metasched.plugins.backend import Backend, Executable
+from metasched.plugins.backend import WEIGHTS, Backend, Executable
 
 
 def load(path: str | os.PathLike[str], constants: Mapping[str, Any] | None = None) -> Kernel:
@@ -20,14 +21,21 @@ def load(path: str | os.PathLike[str], constants: Mapping[str, Any] | None = Non
     if not isinstance(constants, Mapping | None):
         raise UsageError("give the constants by name, as in constants={'w': w}.")
     artifact = Artifact.read(Path(path))
-    return Kernel(artifact.name, _open(artifact), artifact.signature, constants or {})
+    pairs = zip(_open(artifact), artifact.signatures, strict=True)
+    kernels = [Kernel(artifact.name, *pair, constants or {}) for pair in pairs]
+    return kernels[0] if len(kernels) == 1 else Variants(kernels)
 
 
-def _open(artifact: Artifact) -> Executable:
+def _open(artifact: Artifact) -> Sequence[Executable]:
     kind = artifact.target.get("kind", "")
+    files, signatures, target = artifact.files, artifact.signatures, artifact.target
     if kind == "cpu":
-        return CpuExecutable(artifact.files, artifact.signature, artifact.target)
+        if WEIGHTS in files:
+            return open_linked(files, signatures, target)
+        return [CpuExecutable(files, signatures[0], target)]
     from metasched.plugins.registry import Registry  # It imports the compiler, which takes seconds.
 
     backend: Backend = Registry.discover().get("back end", kind)
-    return backend.open(artifact.files, artifact.signature, artifact.target)
+    if WEIGHTS in files:
+        return backend.open_linked(files, signatures, target)
+    return [backend.open(files, signatures[0], target)]

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from metasched.cli import ablating, authoring, inspecting, options, records, sampling, tuning
+from metasched.cli import ablating, authoring, inspecting, options, records, sampling, tasks, tuning
 from metasched.errors import MetaschedError, UsageError, unknown
 
 
@@ -22,7 +22,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         command
-        for module in (tuning, sampling, ablating, inspecting, records, authoring)
+        for module in (tuning, tasks, sampling, ablating, inspecting, records, authoring)
         for command in module.COMMANDS
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

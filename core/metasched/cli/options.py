@@ -23,6 +23,7 @@ WORKLOAD is one of:
   paper:C2D                                   one of the MetaSchedule paper's
   'einsum:bik,bkj->bij:b=12,i=128,j=128,k=64'
   ops.py:my_op                                a PrimFunc or TE tensors of your own
+  model.onnx, model.pt2                       a whole model
 """
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -39,6 +40,19 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
         if not re.fullmatch(rf"(?:{part}\s*)+", text) or seconds <= 0:
             self.fail(f"'{value}' is not a duration. Write it like 30s, 10m or 1h30m.", param, ctx)
         return seconds
+
+
+def _input_shapes(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> dict[str, list[tuple[int, ...]]]:
+    inputs: dict[str, list[tuple[int, ...]]] = {}
+    for value in values:
+        name, _, shapes = value.rpartition("=")
+        if not name or not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", shapes):
+            raise click.BadParameter(f"'{value}'. Write it like ids=1x128 or ids=1x32,1x128.")
+        listed = [tuple(map(int, shape.split("x"))) for shape in shapes.split(",")]
+        inputs.setdefault(name, []).extend(listed)
+    return inputs
 
 
 def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -81,6 +95,20 @@ shared = _all_of(
         multiple=True,
         metavar="NAME",
         help="This input is a constant weight, which may be packed ahead of time. Repeatable.",
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        callback=_input_shapes,
+        metavar="NAME=1x128",
+        help="The shape of a model's input, or several: NAME=1x32,1x128. Repeatable.",
+    ),
+    click.option(
+        "--sample-inputs",
+        type=Path,
+        metavar="FILE.npz",
+        help="Check a model on these inputs.  [default: generated ones]",
     ),
     plugin,
     disable_plugin,

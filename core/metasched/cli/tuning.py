@@ -12,6 +12,7 @@ from metasched.cli import options
 from metasched.cli.progress import format_counts, format_seconds, format_speed, progress_display
 
 if TYPE_CHECKING:
+    from metasched.driver.build import BuildResult
     from metasched.driver.tune import TuneResult
 
 _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time covers too.
@@ -48,6 +49,7 @@ def tune(as_json: bool, **arguments: Any) -> int:
             status = 1 if result.error else 0
         except Interrupted as interruption:
             result, status = interruption.result, 130
+    _warn(result.warnings)
     if result.error:
         click.echo(f"error: {result.error}\nThe result is the untuned program.", err=True)
     if as_json:
@@ -59,6 +61,7 @@ def tune(as_json: bool, **arguments: Any) -> int:
 
 def _summary(result: TuneResult) -> str:
     lines = [f"latency   {format_speed(result.latency_s, result.gflops)}"]
+    lines += _model_lines(result)
     if untuned := result.untuned_latency_s:
         lines.append(
             f"untuned   {format_seconds(untuned)} ({untuned / result.latency_s:.1f}x slower)"
@@ -82,14 +85,29 @@ def build(as_json: bool, **arguments: Any) -> None:
     from metasched.driver.build import build
 
     result = build(**arguments)
-    for warning in result.warnings:
-        click.echo(f"warning: {warning}", err=True)
+    _warn(result.warnings)
     if as_json:
         options.print_json(vars(result))
         return
-    recorded = f" ({format_seconds(result.latency_s)})" if result.latency_s else ""
-    click.echo(f"schedule  from the {', '.join(sorted(set(result.sources)))}{recorded}")
-    click.echo(f"checked   on {result.checked_on}\nartifact  {result.artifact}")
+    lines = [f"schedule  from the {', '.join(sorted(set(result.sources)))}"]
+    lines += [f"latency   {format_seconds(result.latency_s)}"] if result.latency_s else []
+    lines += [*_model_lines(result), f"checked   on {result.checked_on}"]
+    click.echo("\n".join([*lines, f"artifact  {result.artifact}"]))
+
+
+def _model_lines(result: TuneResult | BuildResult) -> list[str]:
+    shapes = result.shape_latencies_s if len(result.shape_latencies_s) > 1 else {}
+    lines = [
+        f"          {format_seconds(seconds)} for {shape}" for shape, seconds in shapes.items()
+    ]
+    if result.relative_error is not None:
+        lines.append(f"error     {result.relative_error:.1e} of the range, against its framework")
+    return lines
+
+
+def _warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
 
 
 COMMANDS = [tune, build]

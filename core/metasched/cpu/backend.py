@@ -1,13 +1,17 @@
 """The `cpu` back end."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tvm import ir
+
 from metasched.cpu import host, linker, targets
+from metasched.cpu.entries import kernel_name, render
 from metasched.cpu.lowering import lower
-from metasched.cpu.runtime import LIBRARY, CpuExecutable
+from metasched.cpu.runtime import LIBRARY, CpuExecutable, open_linked
+from metasched.ir.linkage import Entry
 from metasched.ir.signature import Signature
 from metasched.ir.staging import Staged
 from metasched.ir.target import CpuTarget, Target
@@ -43,6 +47,22 @@ class CpuBackend(Backend):
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
     ) -> Executable:
         return CpuExecutable(files, signature, target)
+
+    def link(
+        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+    ) -> None:
+        runs = {kernel_name(number): staged.module["run"] for number, staged in enumerate(kernels)}
+        module = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in runs.items()})
+        with tempfile.TemporaryDirectory() as scratch:
+            kernel_object, tables = Path(scratch, "kernel.o"), Path(scratch, "entries.c")
+            lower(module, _cpu(target), is_trusting=True).write_to_file(str(kernel_object))
+            tables.write_text(render([staged.signature for staged in kernels], entries))
+            linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine, tables)
+
+    def open_linked(
+        self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
+    ) -> Sequence[Executable]:
+        return open_linked(files, signatures, target)
 
 
 def _cpu(target: Target) -> CpuTarget:

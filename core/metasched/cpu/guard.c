@@ -2,6 +2,9 @@
  * adds what it cannot see, at a few nanoseconds where Python would take microseconds. */
 #include <stdint.h>
 #include <tvm/ffi/c_api.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result);
 
@@ -42,4 +45,25 @@ int __tvm_ffi_guarded_run(void *self, const TVMFFIAny *args, int32_t count, TVMF
     }
   }
   return __tvm_ffi_run(self, args + 1, count - 1, result);
+}
+
+/* evict(tensors...) pushes them out of every cache, for timing a kernel on cold weights. */
+int __tvm_ffi_evict(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) {
+#ifdef __x86_64__
+  static unsigned features, unused;
+  if (!features) __get_cpuid_count(7, 0, &unused, &features, &unused, &unused);
+#endif
+  for (int i = 0; i < count; i++) {
+    const uintptr_t last = end(as_tensor(&args[i]));
+    for (uintptr_t line = begin(as_tensor(&args[i])); line < last; line += 64) {
+#ifdef __x86_64__
+      if (features & bit_CLFLUSHOPT) __asm__ volatile("clflushopt (%0)" : : "r"(line));
+      else __asm__ volatile("clflush (%0)" : : "r"(line));
+#else
+      __asm__ volatile("dc civac, %0" : : "r"(line));
+#endif
+    }
+  }
+  __sync_synchronize();
+  return 0;
 }

@@ -39,23 +39,27 @@ def require_compiler(machine: str) -> None:
         raise UsageError(f"the C compiler does not work. Repair it, or set CC. {error}") from None
 
 
-def link(kernel_object: Path, library: Path, machine: str) -> None:
+def link(kernel_object: Path, library: Path, machine: str, *sources: Path) -> None:
     compiler = find_compiler(machine)
     guard = kernel_object.with_name("guard.o")
     guard.write_bytes(_guard_object(compiler))
     # TVM's runtime is found when the library is loaded. Both objects must call this `run`.
     flags = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
+    objects = [kernel_object, guard, *(_compile(compiler, c, c.with_suffix(".o")) for c in sources)]
     # Without debug information, which holds variables' names, equal code makes equal files.
-    _run(*compiler, "-shared", "-Wl,-S", *flags, kernel_object, guard, "-o", library, "-lm")
+    _run(*compiler, "-shared", "-Wl,-S", *flags, *objects, "-o", library, "-lm")
 
 
 @functools.cache
 def _guard_object(compiler: tuple[str, ...]) -> bytes:
-    includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
     with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "guard.o")
-        _run(*compiler, "-c", "-O2", "-fPIC", *includes, _GUARD, "-o", output)
-        return output.read_bytes()
+        return _compile(compiler, _GUARD, Path(folder, "guard.o")).read_bytes()
+
+
+def _compile(compiler: tuple[str, ...], source: Path, output: Path) -> Path:
+    includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
+    _run(*compiler, "-c", "-O2", "-fPIC", *includes, source, "-o", output)
+    return output
 
 
 def _run(*command: str | Path) -> None:

@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from metasched.cpu.masks import mask_guarded_lanes
+from metasched.cpu.prefetch import insert_prefetches
 from metasched.cpu.targets import for_llvm
 from metasched.ir.exprs import constant, substitute
 from metasched.ir.target import CpuTarget
@@ -46,6 +47,7 @@ def _pipeline() -> ir.transform.Pass:
             loops.BF16ComputeLegalize(),
             loops.NarrowDataType(32),
             blocks.LoopPartition(),
+            loops.Apply(insert_prefetches),
             loops.Apply(mask_guarded_lanes),
             loops.VectorizeLoop(True),
             loops.Apply(_small_buffers_on_the_stack),

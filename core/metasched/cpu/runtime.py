@@ -16,7 +16,7 @@ from metasched.cpu import host
 from metasched.errors import ArtifactError
 from metasched.ir.arrays import aligned, empty
 from metasched.ir.signature import Array, Signature
-from metasched.plugins.backend import Executable
+from metasched.plugins.backend import WEIGHTS, Executable
 
 LIBRARY = "kernel.so"
 
@@ -30,27 +30,60 @@ class CpuExecutable(Executable):
     def __init__(
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
     ) -> None:
-        if reason := host.obstacle(target["machine"], target["arch"], target["features"]):
-            raise ArtifactError(
-                f"this kernel cannot run here: {reason}. Tune or build it again on this machine."
-            )
-        _load_runtime()
-        _ask_for_threads(target["threads"])
         self._signature = signature
-        self._module = tvm_ffi.load_module(files[LIBRARY].resolve(), keep_module_alive=False)
+        self._module = _open_library(files, target)
+
+    def pack(self, constants: Sequence[Array]) -> list[Array]:
+        packed = [empty(argument.shape, argument.dtype) for argument in self._signature.packed]
+        if packed:
+            self._module["prepare"](*map(_tensor, (*constants, *packed)))
+        return packed
 
     def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
-        signature = self._signature
-        packed = [_tensor(empty(argument.shape, argument.dtype)) for argument in signature.packed]
-        if packed:
-            self._module["prepare"](*map(_tensor, constants), *packed)
-        kept = [_tensor(aligned(constants[position])) for position in signature.kept]
-        return functools.partial(
-            self._module["guarded_run"], len(signature.outputs), *kept, *packed
-        )
+        kept = [aligned(constants[position]) for position in self._signature.kept]
+        fixed = map(_tensor, (*kept, *self.pack(constants)))
+        return functools.partial(self._module["guarded_run"], len(self._signature.outputs), *fixed)
+
+    def evict(self, run: Callable[..., object]) -> None:
+        assert isinstance(run, functools.partial)
+        self._module["evict"](*run.args[1 + len(self._signature.kept) :])
 
     def adapt(self, array: Array) -> Any:
         return _tensor(array)
+
+
+class _Entry(Executable):
+    """A linked model, for one shape of its inputs."""
+
+    def __init__(self, module: Any, outputs: int, number: int, weights: Array) -> None:
+        self._run = functools.partial(module["guarded_run"], outputs, number, _tensor(weights))
+
+    def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
+        return self._run
+
+    def adapt(self, array: Array) -> Any:
+        return _tensor(array)
+
+
+def open_linked(
+    files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
+) -> Sequence[Executable]:
+    module = _open_library(files, target)
+    # Read and not mapped: NumPy asks for huge pages, which the weights stream faster from.
+    weights = empty(files[WEIGHTS].stat().st_size, "uint8")
+    with files[WEIGHTS].open("rb") as file:
+        file.readinto(weights.data)
+    return [_Entry(module, len(s.outputs), n, weights) for n, s in enumerate(signatures)]
+
+
+def _open_library(files: Mapping[str, Path], target: Mapping[str, Any]) -> Any:
+    if reason := host.obstacle(target["machine"], target["arch"], target["features"]):
+        raise ArtifactError(
+            f"this kernel cannot run here: {reason}. Tune or build it again on this machine."
+        )
+    _load_runtime()
+    _ask_for_threads(target["threads"])
+    return tvm_ffi.load_module(files[LIBRARY].resolve(), keep_module_alive=False)
 
 
 def _tensor(array: Array) -> tvm_ffi.Tensor:
@@ -74,15 +107,23 @@ class _Writable:
         self.__array_interface__ = {**interface, "data": (interface["data"][0], False)}
 
 
-@functools.cache
-def _load_runtime() -> ctypes.CDLL:
+def library_paths() -> tuple[Path, Path]:
+    """Where libtvm_ffi and libtvm_runtime are."""
+    return Path(libinfo.find_libtvm_ffi()), next(_runtime_folder().glob("libtvm_runtime.*"))
+
+
+def _runtime_folder() -> Path:
     spec = importlib.util.find_spec("tvm")  # Finds the package without importing it.
     assert spec is not None and spec.origin is not None
+    return Path(spec.origin).with_name("lib")
+
+
+@functools.cache
+def _load_runtime() -> ctypes.CDLL:
     os.environ.setdefault("TVM_BIND_THREADS", "0")  # Else the pool overrides the caller's affinity.
     # A forked child has none of the pool's threads, and would wait on them for ever.
     os.register_at_fork(after_in_child=lambda: os.environ.update({_THREADS: "1"}))
-    folders = [Path(spec.origin).with_name("lib")]
-    return libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", folders)
+    return libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", [_runtime_folder()])
 
 
 def _ask_for_threads(threads: int) -> None:

@@ -1,67 +1,122 @@
-"""Linking the winners, checking the very files that result, and writing them as an artifact."""
+"""Building the winners, checking the very files that result, and writing them as an artifact."""
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from metasched.artifact import folder as artifacts
+from metasched.artifact.folder import Artifact, write
 from metasched.driver.session import Session
 from metasched.errors import MetaschedError
-from metasched.ir.program import Program
+from metasched.ir.signature import Signature
+from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Builder, Built
+from metasched.measure.deadline import Deadline
 
 SCHEDULES = "schedules.json"
+TIMING_SECONDS = 1.0
 
 
 class ExportRefused(MetaschedError):
     """The program did not build, or failed its check. Nothing was written."""
 
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(f"nothing was exported, since the kernel failed. {failure}")
+    def __init__(self, failure: Failure, suspects: Sequence[int]) -> None:
+        super().__init__(f"nothing was exported, since the result failed. {failure}")
         self.failure = failure
+        self.suspects = suspects
+        """The tasks for which another kernel might pass."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    latency: float | None
+    """A model's is measured on the linked files, and is for one run of each of its shapes."""
+    latencies: dict[str, float] = field(default_factory=dict)
+    """A model's, for each of its shapes."""
+    error: float | None = None
+    """How far a model is from its source framework, as a share of an output's range."""
 
 
 def export(
-    session: Session, winners: Sequence[Candidate], output: Path, latency: float | None
-) -> None:
-    bench, program = session.bench, session.program
-    builders = [bench.builder] + [bench.checker] * (bench.checker is not bench.builder)
-    links = [partial(_link, builder, program, winners, bench.new_folder()) for builder in builders]
-    limits = dataclasses.replace(COMPILING, seconds=2 * COMPILING.seconds * len(winners))
-    built, *stand_in = map(_passed, bench.workers.map(links, limits))
-    if failure := bench.check(program.whole, stand_in[0] if stand_in else built):
-        raise ExportRefused(failure)
+    session: Session, winners: Sequence[Candidate], output: Path | None, latency: float | None
+) -> Exported:
+    """With no `output`, do all but write. `latency` is what the records say."""
+    model = session.program.model
+    if model is None:
+        built = _operator(session, *winners)
+        files, signatures, result = built.files, [built.signature], Exported(latency)
+    else:
+        linked = session.workshop.link(winners, TIMING_SECONDS)
+        if isinstance(linked, Failure):
+            raise ExportRefused(linked, _suspects(session, winners))
+        files, signatures = linked.files, [Signature(v.arguments) for v in model.variants]
+        timed = zip(model.variants, linked.verdict.latencies, strict=False)
+        latencies = {variant.label: seconds for variant, seconds in timed}
+        result = Exported(sum(latencies.values()) or latency, latencies, linked.verdict.error)
+    if output is not None:
+        _write(session, winners, output, files, signatures, result)
+    return result
 
-    schedules = [
+
+def _operator(session: Session, winner: Candidate) -> Built:
+    bench, workload = session.bench, session.program.tasks[0].workload
+    builders = [bench.builder] + [bench.checker] * (bench.checker is not bench.builder)
+    jobs = [partial(_build, builder, workload, winner, bench.new_folder()) for builder in builders]
+    builds = []
+    for built in bench.workers.map(
+        jobs, dataclasses.replace(COMPILING, seconds=2 * COMPILING.seconds)
+    ):
+        if isinstance(built, Failure):
+            raise ExportRefused(built, [0])
+        builds.append(built)
+    if failure := bench.check(workload, builds[-1]):
+        raise ExportRefused(failure, [0])
+    return builds[0]
+
+
+def _build(builder: Builder, workload: Workload, winner: Candidate, folder: Path) -> Built:
+    """Unlike a trial, it checks its arguments."""
+    return builder.write(builder.stage(workload, winner), folder, winner.trace.error)
+
+
+def _suspects(session: Session, winners: Sequence[Candidate]) -> list[int]:
+    """Those that fail alone. If none does, those that declare the most rounding."""
+    bench, workloads = session.bench, [task.workload for task in session.program.tasks]
+    builds = bench.build(list(zip(workloads, winners, strict=True)), Deadline())
+    if failed := [n for n, built in builds.items() if isinstance(built, Failure)]:
+        return failed
+    checkable = enumerate(session.workshop.build(list(enumerate(winners))))
+    if failed := [
+        n for n, b in checkable if isinstance(b, Failure) or bench.check(workloads[n], b)
+    ]:
+        return failed
+    errors = [winner.trace.error for winner in winners]
+    return [n for n, error in enumerate(errors) if error > max(errors) / 2]
+
+
+def _write(
+    session: Session,
+    winners: Sequence[Candidate],
+    output: Path,
+    files: Mapping[str, Path],
+    signatures: Sequence[Signature],
+    result: Exported,
+) -> None:
+    program, schedules = session.program, session.bench.new_folder()
+    entries = [
         {"workload": task.workload.to_json(), "trace": winner.trace.dumps()}
         for task, winner in zip(program.tasks, winners, strict=True)
     ]
-    files = {name: path.read_bytes() for name, path in built.files.items()}
-    description = {
-        "name": program.name,
-        "signature": dataclasses.asdict(built.signature),
-        "target": dataclasses.asdict(session.target),
-        "notes": {
-            "metasched": metadata.version("metasched"),
-            "latency_s": latency,
-            "checked_on": str(bench.checker.target),
-        },
+    schedules.write_text(json.dumps(entries))
+    notes = {
+        "metasched": metadata.version("metasched"),
+        "latency_s": result.latency,
+        "checked_on": str(session.bench.checker.target),
     }
-    artifacts.write(output, description, files | {SCHEDULES: json.dumps(schedules).encode()})
-
-
-def _link(builder: Builder, program: Program, winners: Sequence[Candidate], folder: Path) -> Built:
-    pairs = zip(program.tasks, winners, strict=True)
-    linked = program.link([builder.stage(task.workload, winner) for task, winner in pairs])
-    return builder.write(linked, folder, sum(winner.trace.error for winner in winners))
-
-
-def _passed(outcome: Built | Failure) -> Built:
-    if isinstance(outcome, Failure):
-        raise ExportRefused(outcome)
-    return outcome
+    target, files = dataclasses.asdict(session.target), {**files, SCHEDULES: schedules}
+    write(Artifact(output, program.name, tuple(signatures), target, files, notes))

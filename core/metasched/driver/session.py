@@ -2,27 +2,32 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias, TypedDict
 
 import psutil
 from tvm import te, tirx
 
+from metasched.driver.model_options import model_options
 from metasched.errors import UsageError, unknown
 from metasched.ir.program import Program
+from metasched.ir.signature import Array
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.measure.bench import Bench
 from metasched.measure.builder import Builder
 from metasched.measure.forkserver import ForkServer
+from metasched.measure.workshop import Workshop
 from metasched.plugins.backend import Backend
+from metasched.plugins.reader import ModelReader, Reader
 from metasched.plugins.registry import Registry
 from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
 
 PathLike = str | os.PathLike[str]
-WorkloadLike: TypeAlias = str | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
+WorkloadLike: TypeAlias = PathLike | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
 
 _COPIES_IN_A_CHECK = 6
 
@@ -38,6 +43,10 @@ class Settings(TypedDict, total=False):
     """By default, the cores that this process may use."""
     constants: Iterable[str]
     """The names of the inputs that are constant, and may be packed ahead of time."""
+    inputs: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+    """For a model's inputs: a shape, or several to build it for."""
+    sample_inputs: PathLike | Mapping[str, Array] | None
+    """What to check a model on: arrays by name, or an .npz file of them."""
     plugins: Iterable[PathLike]
     """Python files to load as plugins. With no `space`, their rules join the default one."""
     disable_plugins: Iterable[str]
@@ -54,6 +63,11 @@ class Session:
     def target(self) -> Target:
         return self.bench.builder.target
 
+    @cached_property
+    def workshop(self) -> Workshop:
+        """For a model."""
+        return Workshop(self.bench, self.program)
+
 
 @contextlib.contextmanager
 def open_session(
@@ -65,11 +79,13 @@ def open_session(
     with ForkServer.shared() as server:
         registry = discover(settings)
         space, builder = _space_and_builder(registry, settings)
-        program = read_program(workload, settings.get("constants", ()), registry)
-        _require_memory(program.whole)
+        program = read_program(workload, settings, registry)
+        for task in program.tasks:
+            _require_memory(task.workload)
         if compiles:
             builder.backend.require_toolchain(builder.target)
-        with contextlib.closing(Bench(server, builder)) as bench:
+        bench = Bench(server, builder, is_for_model=program.model is not None)
+        with contextlib.closing(bench):
             yield Session(registry, program, space, bench)
 
 
@@ -77,22 +93,38 @@ def discover(settings: Settings) -> Registry:
     return Registry.discover(settings.get("disable_plugins", ()), settings.get("plugins", ()))
 
 
-def read_program(workload: WorkloadLike, constants: Iterable[str], registry: Registry) -> Program:
+def read_program(workload: WorkloadLike, settings: Settings, registry: Registry) -> Program:
+    constants = settings.get("constants", ())
     names = (constants,) if isinstance(constants, str) else tuple(constants)
-    if isinstance(workload, Program):
-        return workload
-    if isinstance(workload, Workload):
-        return Program.of(workload.with_constants(names))
-    if not isinstance(workload, str):
-        return Program.of(Workload.of(workload, constants=names))
+    shapes, samples = settings.get("inputs") or {}, settings.get("sample_inputs")
+    if isinstance(workload, os.PathLike):
+        workload = os.fspath(workload)
+    reader = _reader(workload, registry) if isinstance(workload, str) else None
+    if isinstance(reader, ModelReader) and not names:
+        return reader.read_model(str(workload), model_options(shapes, samples))
+    if reader is not None:
+        program = reader.read(str(workload), names)
+    elif isinstance(workload, Program):
+        program = workload
+    elif isinstance(workload, Workload):
+        program = Program.of(workload.with_constants(names))
+    else:
+        program = Program.of(Workload.of(workload, constants=names))
+    if shapes or samples is not None:
+        raise UsageError(f"--input and --sample-inputs are for model files, not {program.name}.")
+    return program
+
+
+def _reader(spec: str, registry: Registry) -> Reader:
     # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
-    readers = [r for p in registry.plugins for r in p.provides.get("reader", {}).values()]
+    readers: list[Reader] = [
+        reader for p in registry.plugins for reader in p.provides.get("reader", {}).values()
+    ]
     for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):
-        if reader.accepts(workload):
-            program: Program = reader.read(workload, names)
-            return program
+        if reader.accepts(spec):
+            return reader
     forms = ", ".join(reader.example for reader in readers)
-    raise UsageError(f"cannot read the workload '{workload}'. Write it like one of: {forms}")
+    raise UsageError(f"cannot read the workload '{spec}'. Write it like one of: {forms}")
 
 
 def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:

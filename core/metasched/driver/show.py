@@ -47,7 +47,7 @@ def _from_store(
 ) -> list[tuple[Workload, Trace]]:
     target = builder.target
     if what is not None:
-        program = read_program(what, settings.get("constants", ()), registry)
+        program = read_program(what, settings, registry)
         workloads = [task.workload for task in program.tasks]
     else:
         workloads = list(filter(None, [store.latest_workload(target)]))

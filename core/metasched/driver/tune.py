@@ -6,21 +6,20 @@ import random
 import time as clock
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from typing_extensions import Unpack
 
 from metasched.artifact.folder import require_writable
-from metasched.driver.export import export
-from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.endings import Ending, ModelEnding, OperatorEnding, Outcome
+from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
 from metasched.errors import UsageError
 from metasched.language.trace import Trace
 from metasched.language.trial import Failure
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer
 from metasched.measure.replay import ReplayMeasurer
-from metasched.search.final import Winner, hold_final
 from metasched.search.loop import Budget, Search, TaskSearch
 from metasched.search.proposer import Proposer
 from metasched.search.strategy import SearchState
@@ -47,8 +46,9 @@ class Progress:
 @dataclass(frozen=True)
 class TuneResult:
     latency_s: float
+    """A model's is measured on the linked whole, and is for one run of each of its shapes."""
     untuned_latency_s: float | None
-    """None where the untuned program was too slow to take."""
+    """None for a model, and where the untuned program was too slow to take."""
     gflops: float
     trials: int
     """Measured in this run."""
@@ -66,6 +66,11 @@ class TuneResult:
     """The winner of each task."""
     error: str | None
     """Where every candidate failed, which leaves the untuned program: the first error in full."""
+    shape_latencies_s: dict[str, float] = field(default_factory=dict)
+    """A model's, for each of its shapes."""
+    relative_error: float | None = None
+    """How far a model is from its source framework, as a share of an output's range."""
+    warnings: list[str] = field(default_factory=list)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -127,17 +132,18 @@ def tune(
             tasks.append(TaskSearch(task, study, make_strategy(state), warm))
         programs.note(programs.Outline.of(session.program, session.space.name), tasks[0].study)
 
-        watch = _Watch(session, deadline, started, time, on_progress)
+        kind = OperatorEnding if session.program.model is None else ModelEnding
+        ending, folder = (
+            kind(session, store, device, time),
+            None if output is None else Path(output),
+        )
+        watch = _Watch(ending, deadline, started, on_progress)
         search = Search(tasks, device, Budget(deadline, trials, patience), watch)
         with deadline.on_interrupt():
             watch(search)
             search.run()
-            seconds = watch.final_seconds / len(tasks)
-            winners = [hold_final(t.task.workload, t.study, device, seconds) for t in tasks]
-            if output is not None:
-                candidates = [winner.candidate for winner in winners]
-                export(session, candidates, Path(output), _total(search, winners))
-    result = _result(search, winners, watch, None if output is None else Path(output))
+            outcome = ending.conclude(search, folder)
+    result = _result(search, outcome, watch, folder)
     if deadline.interrupted:
         raise Interrupted(result)
     return result
@@ -148,19 +154,17 @@ class _Watch:
 
     def __init__(
         self,
-        session: Session,
+        ending: Ending,
         deadline: Deadline,
         started: float,
-        time: float | None,
         on_progress: Callable[[Progress], None] | None,
     ) -> None:
-        self.flops = sum(task.weight * task.workload.flops for task in session.program.tasks)
-        self.final_seconds = min(1.0, 0.02 * time) if time else 0.3
+        self.flops = sum(t.weight * t.workload.flops for t in ending.session.program.tasks)
         self.history: list[tuple[float, float]] = []
-        self._session = session
+        self._ending = ending
         self._deadline = deadline
         self._started = started
-        self._time = time
+        self._time = ending.time
         self._on_progress = on_progress
 
     @property
@@ -172,19 +176,12 @@ class _Watch:
         if latency and (not self.history or latency < self.history[-1][1]):
             self.history.append((self.elapsed, latency))
         if self._time is not None:
-            self._deadline.at = self._started + self._time - self._ending(search)
+            self._deadline.at = self._started + self._time - self._ending.seconds(search)
         if self._on_progress:
             left = None if self._time is None else max(0.0, self._time - self.elapsed)
             gflops = latency and self.flops / latency / 1e9
             counts = search.trials, search.reused, search.failures.total()
             self._on_progress(Progress(self.elapsed, left, latency, gflops, *counts))
-
-    def _ending(self, search: Search) -> float:
-        """The seconds that the final and the export will take, on the generous side."""
-        compiling = 3 * self._session.bench.compile_seconds * len(search.tasks)
-        running = sum(40 * task.best for task in search.tasks if math.isfinite(task.best))
-        checking = sum(task.task.workload.nbytes for task in search.tasks) / 3e7
-        return 0.6 + 3.5 * self.final_seconds + compiling + running + checking
 
 
 def check_budget(time: float | None, trials: int | None) -> None:
@@ -194,21 +191,13 @@ def check_budget(time: float | None, trials: int | None) -> None:
         raise UsageError(f"the number of trials must be 1 or more, not {trials!r}.")
 
 
-def _total(search: Search, winners: list[Winner]) -> float:
-    return sum(t.task.weight * w.latency for t, w in zip(search.tasks, winners, strict=True))
-
-
-def _result(
-    search: Search, winners: list[Winner], watch: _Watch, artifact: Path | None
-) -> TuneResult:
-    latency = _total(search, winners)
-    untuned = sum(
-        t.task.weight * (w.untuned_latency or math.inf)
-        for t, w in zip(search.tasks, winners, strict=True)
-    )
+def _result(search: Search, outcome: Outcome, watch: _Watch, artifact: Path | None) -> TuneResult:
+    latency = outcome.exported.latency or search.latency
+    errors = list(filter(None, map(_first_error, search.tasks)))
+    is_hopeless = len(errors) == len(search.tasks)
     return TuneResult(
         latency_s=latency,
-        untuned_latency_s=untuned if math.isfinite(untuned) else None,
+        untuned_latency_s=outcome.untuned_latency,
         gflops=watch.flops / latency / 1e9,
         trials=search.trials,
         reused=search.reused,
@@ -217,8 +206,11 @@ def _result(
         wall_s=watch.elapsed,
         history=watch.history or [(watch.elapsed, latency)],
         artifact=artifact,
-        traces=tuple(winner.candidate.trace for winner in winners),
-        error=next(filter(None, map(_first_error, search.tasks)), None),
+        traces=tuple(winner.trace for winner in outcome.winners),
+        error=errors[0] if is_hopeless else None,
+        shape_latencies_s=outcome.exported.latencies,
+        relative_error=outcome.exported.error,
+        warnings=outcome.warnings + ([] if is_hopeless else errors),
     )
 
 
@@ -228,6 +220,5 @@ def _first_error(task: TaskSearch) -> str | None:
     failures = [trial.outcome for trial in task.state.trials if isinstance(trial.outcome, Failure)]
     failures += [Failure("rejected", reason) for reason in task.state.proposer.rejections]
     causes = ", ".join(f"{n} {cause}" for cause, n in Counter(f.cause for f in failures).items())
-    return (
-        f"every candidate failed ({causes}). The first error:\n{failures[0]}" if failures else None
-    )
+    summary = f"every candidate failed ({causes}) for {task.task.workload.name}"
+    return f"{summary}. The first error:\n{failures[0]}" if failures else None

@@ -1,9 +1,8 @@
-"""A program: weighted workloads to tune, and the way to link their winners into one artifact."""
+"""A program: weighted workloads to tune, and for a model the calls that join their winners."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from metasched.ir.staging import Staged
+from metasched.ir.model import Model
 from metasched.ir.workload import Workload
 
 
@@ -11,29 +10,18 @@ from metasched.ir.workload import Workload
 class Task:
     workload: Workload
     weight: int = 1
-    """How many times one run of the program calls it."""
+    """How many times one run of the program calls it. A model runs once for each of its shapes."""
 
 
 @dataclass(frozen=True)
 class Program:
     """What a workload reader gives."""
 
+    name: str
     tasks: tuple[Task, ...]
-    whole: Workload
-    """The same computation in one unscheduled function, to check the linked program against."""
-    link: Callable[[Sequence[Staged]], Staged]
-    """Joins the tasks' kernels, given in the tasks' order. It is pickled and run in a worker."""
+    model: Model | None = None
+    """None for an operator, which is its one task."""
 
     @classmethod
     def of(cls, workload: Workload) -> "Program":
-        """An operator: a program of one task."""
-        return cls((Task(workload),), workload, _only)
-
-    @property
-    def name(self) -> str:
-        return self.whole.name
-
-
-def _only(kernels: Sequence[Staged]) -> Staged:
-    (kernel,) = kernels
-    return kernel
+        return cls(workload.name, (Task(workload),))

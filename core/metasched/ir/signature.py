@@ -60,6 +60,17 @@ class Signature:
     def outputs(self) -> tuple[Argument, ...]:
         return self._of_kind("output")
 
+    @property
+    def varying(self) -> list[int]:
+        """The positions of the inputs and then of the outputs, as `run` takes them."""
+        kinds = [argument.kind for argument in self.arguments]
+        return [n for wanted in ("input", "output") for n, k in enumerate(kinds) if k == wanted]
+
+    @property
+    def parameters(self) -> tuple[Argument, ...]:
+        """All those of `run`."""
+        return (*(self.constants[n] for n in self.kept), *self.packed, *self.inputs, *self.outputs)
+
     def _of_kind(self, kind: str) -> tuple[Argument, ...]:
         return tuple(argument for argument in self.arguments if argument.kind == kind)
 

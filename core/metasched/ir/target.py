@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class Target:
 @dataclass(frozen=True, kw_only=True)
 class CpuTarget(Target):
     """A processor. `arch` is LLVM's name for it."""
+
+    PREFETCH: ClassVar[str] = "metasched.prefetch"
+    """Annotates a loop that rereads one stretch of an operand: fetch the next meanwhile."""
 
     kind: str = "cpu"
     machine: str

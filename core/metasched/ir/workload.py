@@ -25,6 +25,8 @@ class Workload:
     name: str
     func: tirx.PrimFunc
     arguments: tuple[Argument, ...]
+    is_cold: bool = False
+    """Its constants come from memory at every call, as a large model's do. It is timed that way."""
 
     @classmethod
     def of(
@@ -52,11 +54,16 @@ class Workload:
         )
         return dataclasses.replace(self, arguments=arguments)
 
+    def cold(self) -> "Workload":
+        """This workload as a large model calls it. Without constants, that is no different."""
+        has_constants = any(argument.kind == "constant" for argument in self.arguments)
+        return dataclasses.replace(self, is_cold=has_constants)
+
     @cached_property
     def key(self) -> str:
         """The program's structure and which inputs are constant. Names play no part."""
         constants = [str(i) for i, a in enumerate(self.arguments) if a.kind == "constant"]
-        return f"{fingerprint(self.func)}:{','.join(constants)}"
+        return f"{fingerprint(self.func)}:{','.join(constants)}{':cold' * self.is_cold}"
 
     @cached_property
     def flops(self) -> float:
@@ -70,11 +77,14 @@ class Workload:
 
     def to_json(self) -> dict[str, Any]:
         constants = [a.name for a in self.arguments if a.kind == "constant"]
-        return {"name": self.name, "func": self._func_json, "constants": constants}
+        data = {"name": self.name, "func": self._func_json, "constants": constants}
+        return data | {"is_cold": self.is_cold}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Workload":
-        return _restore(data["name"], data["func"], tuple(data["constants"]))
+        return _restore(
+            data["name"], data["func"], tuple(data["constants"]), data.get("is_cold", False)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workload.from_json, (self.to_json(),)
@@ -86,8 +96,9 @@ class Workload:
 
 # A worker gets the same workload with every job. Sharing one object shares what is cached on it.
 @functools.lru_cache(maxsize=256)
-def _restore(name: str, func_json: str, constants: tuple[str, ...]) -> Workload:
-    return Workload.of(ir.load_json(func_json), name=name, constants=constants)
+def _restore(name: str, func_json: str, constants: tuple[str, ...], is_cold: bool) -> Workload:
+    workload = Workload.of(ir.load_json(func_json), name=name, constants=constants)
+    return workload.cold() if is_cold else workload
 
 
 def fingerprint(func: tirx.PrimFunc) -> str:

@@ -34,8 +34,9 @@ _SLOWEST_BYTES = 2e7
 class Bench:
     """Workers that compile on every core, and one that runs kernels while those are idle."""
 
-    def __init__(self, server: ForkServer, builder: Builder) -> None:
+    def __init__(self, server: ForkServer, builder: Builder, *, is_for_model: bool = False) -> None:
         self.builder = builder
+        self._is_for_model = is_for_model
         self.workers = Pool(server, min(host.cores(), MAX_WORKERS))
         self.compile_seconds = 0.2
         """A running mean of how long one candidate takes to build."""
@@ -86,7 +87,12 @@ class Bench:
         self, workload: Workload, built: Built, rival: float, seconds: float, deadline: Deadline
     ) -> float | Failure | None:
         """Check and time one kernel. None if the deadline came first."""
-        job = partial(jobs.trial, self.builder, workload, self.cases(workload), built, rival)
+        try:
+            job = partial(jobs.trial, self.builder, workload, self.cases(workload), built, rival)
+        except UsageError as error:
+            if not self._is_for_model:
+                raise
+            return Failure("rejected", str(error))  # It keeps its default, checked in the whole.
         return dict(self._runner.completed([job], self._limits(workload, seconds), deadline)).get(0)
 
     def race(

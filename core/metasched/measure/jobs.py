@@ -108,9 +108,22 @@ def _checked_timer(
     # Each run follows one on other inputs, so nothing left over in a workspace can be right.
     whole.check(executable, built)
     with real.checking(built):
-        timer = executable.timer(*bind(executable, built.signature, real.values))
+        run, arguments = bind(executable, built.signature, real.values)
+        timer = executable.timer(run, arguments)
+        if workload.is_cold and built.signature.packed:
+            timer = functools.partial(_cold_calls, executable, run, timer)
         first = timer(1)
     return timer, first, real
+
+
+def _cold_calls(
+    executable: Executable, run: Callable[..., object], timer: Timer, calls: int
+) -> float:
+    seconds = 0.0
+    for _ in range(calls):
+        executable.evict(run)
+        seconds += timer(1)
+    return seconds
 
 
 @functools.lru_cache(maxsize=1)

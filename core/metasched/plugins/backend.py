@@ -8,11 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from metasched.errors import UsageError
 from metasched.ir.signature import Array, Signature
 from metasched.ir.target import Target
 
 if TYPE_CHECKING:
+    from metasched.ir.linkage import Entry
     from metasched.ir.staging import Staged
+
+WEIGHTS = "weights.bin"
+"""Among a model's files, the one that holds its packed weights."""
 
 
 class Executable(ABC):
@@ -25,6 +30,10 @@ class Executable(ABC):
         `run` takes contiguous NumPy arrays of the right shapes and types. Given anything else,
         an output that overlaps another argument included, it either copes or raises.
         """
+
+    def pack(self, constants: Sequence[Array]) -> list[Array]:
+        """For models: what `prepare` computes from the constants, in host memory."""
+        raise NotImplementedError
 
     def adapt(self, array: Array) -> Any:
         """What to hand `run` for a well-formed array."""
@@ -43,6 +52,9 @@ class Executable(ABC):
             return time.perf_counter() - start
 
         return time_calls
+
+    def evict(self, run: Callable[..., object]) -> None:  # noqa: B027
+        """Push the constants that `run` has packed out of the caches, where that can be done."""
 
 
 class Backend(ABC):
@@ -88,3 +100,15 @@ class Backend(ABC):
 
         Raises `ArtifactError` if this machine cannot run it.
         """
+
+    def link(
+        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+    ) -> None:
+        """For models: compile every kernel's `run`, and the entries that call them."""
+        raise UsageError(f"the {self.name} back end builds operators, and not models.")
+
+    def open_linked(
+        self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
+    ) -> Sequence[Executable]:
+        """Open what `link` wrote, over one copy of the file `WEIGHTS`. One for each entry."""
+        raise NotImplementedError

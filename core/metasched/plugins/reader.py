@@ -1,9 +1,13 @@
 """What a workload reader provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from metasched.errors import UsageError
 from metasched.ir.program import Program
+from metasched.ir.signature import Array
 
 
 class Reader(ABC):
@@ -20,3 +24,24 @@ class Reader(ABC):
     @abstractmethod
     def read(self, spec: str, constants: tuple[str, ...]) -> Program:
         """The program, with the named inputs constant. Raises `UsageError`."""
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    shapes: Mapping[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
+    """For some inputs, the shape or shapes to build the model for."""
+    samples: Mapping[str, Array] | None = None
+    """Inputs to check it on. Without them, the reader makes some up."""
+
+
+class ModelReader(Reader):
+    """Reads whole models, which bring their own constants."""
+
+    @abstractmethod
+    def read_model(self, spec: str, options: ModelOptions) -> Program:
+        """Raises `UsageError`."""
+
+    def read(self, spec: str, constants: tuple[str, ...]) -> Program:
+        if constants:
+            raise UsageError(f"--const is for operators. The weights of {spec} are constant.")
+        return self.read_model(spec, ModelOptions())

@@ -24,7 +24,7 @@ def report(workload: str | None, db: Path | None, cost_model: str, settings: Set
         studies = _fitting([s for s in summaries(store) if s.trials], settings, registry)
         outline = None
         if workload is not None:
-            outline = Outline.of(read_program(workload, settings.get("constants", ()), registry))
+            outline = Outline.of(read_program(workload, settings, registry))
             studies = [study for study in studies if study.workload in outline.tasks]
         if not studies:
             raise UsageError(

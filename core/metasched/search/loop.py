@@ -10,6 +10,7 @@ from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate, Failure, Trial
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer, Request
+from metasched.search.sharing import estimated_cost, promise
 from metasched.search.strategy import SearchState, Strategy
 from metasched.search.warm import WarmStart
 from metasched.store.store import Study
@@ -105,15 +106,18 @@ class Search:
         return sum(search.reused for search in self.tasks)
 
     def run(self) -> None:
-        # Every task gets its default, however short the time, so that none is left naive.
-        unhurried = Deadline()
-        for search in self.tasks:
-            if not search.state.wide and not search.reused and self._room() > 0:
-                self._submit(search, search.default(unhurried))
-        while self._in_flight:
-            self._collect(unhurried)
-
+        # An operator's default is measured however short the time. A model's tasks take their
+        # turns by size, and those that the time does not reach keep their defaults unmeasured.
         deadline = self._budget.deadline
+        limit = deadline if len(self.tasks) > 1 else Deadline()
+        for search in sorted(self.tasks, key=lambda search: -estimated_cost(search.task)):
+            if not search.state.wide and not search.reused and self._room() > 0:
+                self._submit(search, search.default(limit))
+            if len(self._in_flight) >= self._measurer.capacity:
+                self._collect(limit)
+        while self._in_flight and not limit.passed:
+            self._collect(limit)
+
         while not deadline.passed:
             wanted = min(self._measurer.capacity - len(self._in_flight), self._room())
             if wanted > 0 and (chosen := self._most_promising()):
@@ -129,9 +133,9 @@ class Search:
         return limit - self.trials - self.reused - len(self._in_flight)
 
     def _most_promising(self) -> TaskSearch | None:
-        """The task with the most time to lose, discounted by how long it has failed to lose any."""
+        states = [search.state for search in self.tasks]
         tasks = [search for search in self.tasks if search.is_open(self._budget.patience)]
-        return max(tasks, key=lambda s: s.task.weight * s.best / (8 + s.state.stale), default=None)
+        return max(tasks, key=lambda s: promise(s.task, s.state, states), default=None)
 
     def _submit(self, search: TaskSearch, candidates: Sequence[Candidate]) -> None:
         requests = [Request(search.task.workload, c, search.best) for c in candidates]

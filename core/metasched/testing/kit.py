@@ -20,7 +20,7 @@ from metasched.space.space import Space
 
 def workload(definition: WorkloadLike, constants: Iterable[str] = ()) -> Workload:
     """From any form that `metasched.tune` takes."""
-    return read_program(definition, constants, Registry.discover()).whole
+    return read_program(definition, {"constants": constants}, Registry.discover()).tasks[0].workload
 
 
 def opaque_workload() -> Workload:

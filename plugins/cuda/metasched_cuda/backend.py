@@ -1,13 +1,18 @@
 """The `cuda` back end."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from metasched import (
+    WEIGHTS,
     ArtifactError,
     Backend,
+    Entry,
     Executable,
     MetaschedError,
     Reject,
@@ -19,8 +24,9 @@ from metasched import (
 
 from . import driver, emulator, nvcc
 from .architecture import UNNAMED_DEVICE, CudaTarget, compute_capability, describe
-from .executable import CudaExecutable
+from .executable import CudaEntry, CudaExecutable, OwnedLibrary
 from .host import render
+from .linking import entry_name, link
 from .lowering import LoweringError, UnboundLoopError, lower
 from .program import Program
 from .toolchain import CompileError, CompilerNotFoundError
@@ -70,35 +76,58 @@ class CudaBackend(Backend):
         return dataclasses.replace(_cuda(target), is_emulated=True)
 
     def source(self, staged: Staged, target: Target) -> str:
-        return render(_lower(staged, target))
+        with _lowering():
+            return render(lower(staged.module, target.arch))
 
     def build(self, staged: Staged, target: Target, folder: Path) -> None:
-        program = _lower(staged, target)
-        source = render(program)
-        (folder / SOURCE).write_text(source)
-        try:
-            if _cuda(target).is_emulated:
-                emulator.compile_library(source, target.arch, folder / LIBRARY)
-            else:
-                kernels = nvcc.compile_library(source, target.arch, folder / LIBRARY)
-                require_fit(program, kernels, _cuda(target))
-        except CompileError as error:
-            raise MetaschedError(str(error)) from None
+        with _lowering():
+            _compile(lower(staged.module, target.arch), _cuda(target), folder)
 
     def open(
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
     ) -> Executable:
-        if not target["is_emulated"]:
-            gpu, arch = driver.local_gpu(), target["arch"]
-            # nvcc embeds PTX, which the driver compiles for a later architecture.
-            if gpu is None or compute_capability(gpu.arch) < compute_capability(arch):
-                found = f"{gpu.name} (cuda:{gpu.arch})" if gpu else "no GPU"
-                raise ArtifactError(
-                    f"this kernel is for cuda:{arch}, and this machine has {found}. "
-                    "Load it on a machine with that GPU."
-                )
-            driver.hold_context()
-        return CudaExecutable(files[LIBRARY], signature)
+        return CudaExecutable(_open_library(files, target), signature)
+
+    def link(
+        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+    ) -> None:
+        with _lowering():
+            _compile(link(kernels, entries, target.arch), _cuda(target), folder)
+
+    def open_linked(
+        self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
+    ) -> Sequence[Executable]:
+        owned = _open_library(files, target)
+        weights = owned.library.upload(np.fromfile(files[WEIGHTS], np.uint8))
+        return [CudaEntry(owned, s, entry_name(n), weights) for n, s in enumerate(signatures)]
+
+
+def _compile(program: Program, target: CudaTarget, folder: Path) -> None:
+    source = render(program)
+    (folder / SOURCE).write_text(source)
+    try:
+        if target.is_emulated:
+            emulator.compile_library(source, target.arch, folder / LIBRARY)
+        else:
+            require_fit(
+                program, nvcc.compile_library(source, target.arch, folder / LIBRARY), target
+            )
+    except CompileError as error:
+        raise MetaschedError(str(error)) from None
+
+
+def _open_library(files: Mapping[str, Path], target: Mapping[str, Any]) -> OwnedLibrary:
+    if not target["is_emulated"]:
+        gpu, arch = driver.local_gpu(), target["arch"]
+        # nvcc embeds PTX, which the driver compiles for a later architecture.
+        if gpu is None or compute_capability(gpu.arch) < compute_capability(arch):
+            found = f"{gpu.name} (cuda:{gpu.arch})" if gpu else "no GPU"
+            raise ArtifactError(
+                f"this kernel is for cuda:{arch}, and this machine has {found}. "
+                "Load it on a machine with that GPU."
+            )
+        driver.hold_context()
+    return OwnedLibrary(files[LIBRARY])
 
 
 def require_fit(
@@ -115,9 +144,10 @@ def require_fit(
             raise Reject("nvcc: a block needs more shared memory than there is")
 
 
-def _lower(staged: Staged, target: Target) -> Program:
+@contextlib.contextmanager
+def _lowering() -> Iterator[None]:
     try:
-        return lower(staged.module, target.arch)
+        yield
     except UnboundLoopError:
         raise Reject("part of the program is bound to no thread: use bind-threads") from None
     except LoweringError as error:

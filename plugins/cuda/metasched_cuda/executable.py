@@ -7,18 +7,39 @@ from typing import Any
 
 import numpy as np
 
-from metasched import Argument, Array, Executable, Signature
+from metasched import Argument, Array, Executable, Signature, empty
 
 from .library import DeviceBuffer, Library
 
 
-class CudaExecutable(Executable):
-    def __init__(self, path: Path, signature: Signature) -> None:
+class OwnedLibrary:
+    """A library that closes when the last executable and the last `run` of it have gone."""
+
+    def __init__(self, path: Path) -> None:
         self.library = Library(path)
-        self.signature = signature
         weakref.finalize(self, self.library.close).atexit = False
 
+
+class CudaExecutable(Executable):
+    def __init__(self, library: OwnedLibrary, signature: Signature) -> None:
+        self.owner = library
+        self.library = library.library
+        self.signature = signature
+
     def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
+        return _Run(self, "run", self._fixed(constants))
+
+    def pack(self, constants: Sequence[Array]) -> list[Array]:
+        packed = [empty(argument.shape, argument.dtype) for argument in self.signature.packed]
+        buffers = self._fixed(constants)
+        for buffer, array in zip(buffers[len(self.signature.kept) :], packed, strict=True):
+            self.library.download(buffer, _bytes(array))
+        for buffer in buffers:
+            self.library.free(buffer)
+        return packed
+
+    def _fixed(self, constants: Sequence[Array]) -> list[DeviceBuffer]:
+        """The kept and the packed constants, on the device."""
         library, signature = self.library, self.signature
         given = [library.upload(_bytes(constant)) for constant in constants]
         packed = [library.allocate(argument.nbytes) for argument in signature.packed]
@@ -27,7 +48,7 @@ class CudaExecutable(Executable):
         kept = [given[position] for position in signature.kept]
         for buffer in set(given).difference(kept):
             library.free(buffer)
-        return _Run(self, [*kept, *packed])
+        return [*kept, *packed]
 
     def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
         """Times with CUDA events, which leaves the copies out."""
@@ -35,18 +56,35 @@ class CudaExecutable(Executable):
         arguments = run.upload(values)
 
         def time_calls(calls: int) -> float:
-            seconds = calls * self.library.time("run", arguments, calls)
+            seconds = calls * self.library.time(run.function, arguments, calls)
             run.download(values)  # What the timed calls wrote is checked too.
             return seconds
 
         return time_calls
 
 
+class CudaEntry(CudaExecutable):
+    """A linked model, for one shape of its inputs."""
+
+    def __init__(
+        self, library: OwnedLibrary, signature: Signature, function: str, weights: DeviceBuffer
+    ) -> None:
+        super().__init__(library, signature)
+        self._function = function
+        self._weights = weights
+
+    def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
+        return _Run(self, self._function, [self._weights])
+
+
 class _Run:
     """`run(*inputs, *outputs)`, with a buffer on the device for each."""
 
-    def __init__(self, executable: CudaExecutable, constants: list[DeviceBuffer]) -> None:
-        self._executable = executable  # The library closes when this goes.
+    def __init__(
+        self, executable: CudaExecutable, function: str, constants: list[DeviceBuffer]
+    ) -> None:
+        self.function = function
+        self._owner = executable.owner
         self._library = executable.library
         self._constants = constants
         self._arguments = (*executable.signature.inputs, *executable.signature.outputs)
@@ -56,7 +94,7 @@ class _Run:
         ]
 
     def __call__(self, *values: Any) -> None:
-        self._library.call("run", self.upload(values))
+        self._library.call(self.function, self.upload(values))
         self.download(values)
 
     def upload(self, values: Sequence[Any]) -> list[DeviceBuffer | float]:

@@ -38,14 +38,21 @@ def _function(function: Function) -> str:
         for launch in function.launches
         if launch.dynamic_shared_bytes
     ]
-    launches = [_launch(launch, len(function.parameters)) for launch in function.launches]
+    slots = [f"parameter[{index}]" for index in range(len(function.parameters))]
+    slots += [f"workspace[{index}]" for index in range(workspaces)]
+    views = [
+        f"uint64_t view{number} = (uint64_t){slots[index]} + {offset};"
+        for number, (index, offset) in enumerate(function.views)
+    ]
+    slots += [f"view{number}" for number in range(len(views))]
+    launches = [_launch(launch, slots) for launch in function.launches]
     storage = "workspace" if workspaces else "nullptr"
     fields = f'"{function.name}", set_up, enqueue, {storage}, {workspaces}, false'
     lines = [
         f"namespace {function.name} {{",
         *([f"void* workspace[{workspaces}];"] if workspaces else []),
         *_definition("int set_up()", set_up),
-        *_definition("int enqueue(uint64_t* parameter)", [*launches, *function.calls]),
+        *_definition("int enqueue(uint64_t* parameter)", [*views, *launches, *function.calls]),
         f"Function function = {{{fields}}};",
         f"}}  // namespace {function.name}",
     ]
@@ -56,11 +63,8 @@ def _definition(head: str, statements: list[str]) -> list[str]:
     return [f"{head} {{", *(f"  {line}" for line in [*statements, "return 0;"]), "}"]
 
 
-def _launch(launch: Launch, parameters: int) -> str:
-    arguments = "".join(
-        f", &parameter[{index}]" if index < parameters else f", &workspace[{index - parameters}]"
-        for index in launch.arguments
-    )
+def _launch(launch: Launch, slots: list[str]) -> str:
+    arguments = "".join(f", &{slots[index]}" for index in launch.arguments)
     return (
         f'TRY(launch("{launch.kernel}", {launch.kernel}, dim3{launch.grid}, dim3{launch.block}, '
         f"{launch.dynamic_shared_bytes}{arguments}));"

@@ -42,11 +42,13 @@ def lower(mod: tvm.IRModule, arch: str) -> Program:
     functions = {var.name_hint: func for var, func in mod.functions_items()}
     if set(functions) - {"prepare"} != {"run"}:
         raise LoweringError(f"expected `run` and optionally `prepare`, got {sorted(functions)}")
+    return lower_functions(dict(sorted(functions.items())), arch)
+
+
+def lower_functions(functions: dict[str, tirx.PrimFunc], arch: str) -> Program:
     parameters = {name: tuple(map(_parameter, func.params)) for name, func in functions.items()}
     host_mod, kernel_source = _compile(functions, arch)
-    lowered = (
-        _HostReader(name, host_mod[name]).read(parameters[name]) for name in sorted(functions)
-    )
+    lowered = (_HostReader(name, host_mod[name]).read(parameters[name]) for name in functions)
     return Program(arch, kernel_source, tuple(lowered))
 
 

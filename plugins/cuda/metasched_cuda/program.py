@@ -23,7 +23,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. `arguments` index the function's parameters, then its workspaces."""
+    """One kernel launch. `arguments` index the function's parameters, workspaces and views."""
 
     kernel: str
     grid: tuple[int, int, int]
@@ -42,6 +42,8 @@ class Function:
     launches: tuple[Launch, ...]
     calls: tuple[str, ...] = ()
     """C++ statements that enqueue more work after the launches, such as a library's."""
+    views: tuple[tuple[int, int], ...] = ()
+    """Each is a parameter or a workspace, indexed as in a launch, and an offset in bytes."""
 
 
 @dataclass(frozen=True)

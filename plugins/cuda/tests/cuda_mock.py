@@ -5,7 +5,7 @@ import os
 
 from metasched_cuda import emulator
 from metasched_cuda.backend import LIBRARY, SOURCE, CudaBackend
-from metasched_cuda.executable import CudaExecutable
+from metasched_cuda.executable import CudaExecutable, OwnedLibrary
 
 MADE_UP_SECONDS = 0.005
 
@@ -32,7 +32,7 @@ class MockGpu(CudaBackend):
     def open(self, files, signature, target):
         with self._log.open("a") as log:
             print(os.getpid(), file=log)
-        executable = CudaExecutable(files[LIBRARY], signature)
+        executable = CudaExecutable(OwnedLibrary(files[LIBRARY]), signature)
         library = executable.library
         library.time = lambda name, arguments, _: library.call(name, arguments) or MADE_UP_SECONDS
         return executable

@@ -4,6 +4,7 @@ from metasched import Rule, hookimpl
 
 from .pack import PackOperands
 from .pad import PadToTile
+from .prefetch import PrefetchWeights
 from .transpose import TransposeResult
 
 METASCHED_API = 1
@@ -11,4 +12,4 @@ METASCHED_API = 1
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [PadToTile, TransposeResult, PackOperands]
+    return [PadToTile, TransposeResult, PackOperands, PrefetchWeights]

@@ -1,0 +1,94 @@
+"""Public models, fetched from Hugging Face by name and exported to ONNX where they have no file."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+TOKENS = 128
+_TEXT = ("input_ids", "attention_mask", "token_type_ids")
+
+
+@dataclass(frozen=True)
+class Entry:
+    checkpoint: str | None
+    """None for MobileNet-v2, which is made from its configuration with random weights."""
+    inputs: tuple[str, ...]
+    target: float | None = None
+    """The ratio to ONNX Runtime that it should reach."""
+    published: str | None = None
+    """A repository that has it as ONNX."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.inputs[0] == "input_ids"
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        if not self.is_text:
+            return {self.inputs[0]: rng.standard_normal((1, 3, 224, 224), np.float32)}
+        ids = rng.integers(1000, 20000, (1, TOKENS))
+        return dict(zip(self.inputs, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False))
+
+    def module(self) -> torch.nn.Module:
+        if self.checkpoint is None:
+            return _FirstOutput(_random_mobilenet(), self.inputs).eval()
+        kind = (
+            transformers.AutoModel if self.is_text else transformers.AutoModelForImageClassification
+        )
+        model = kind.from_pretrained(self.checkpoint)
+        model.config.use_cache = False
+        return _FirstOutput(model, self.inputs).eval()
+
+    def onnx(self, path: Path) -> Path:
+        """Write the model to `path`, unless it is there."""
+        if path.exists():
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if self.published:
+            return Path(shutil.copy(hf_hub_download(self.published, "onnx/model.onnx"), path))
+        values = tuple(map(torch.from_numpy, self.arrays().values()))
+        torch.onnx.export(
+            self.module(), values, path, input_names=self.inputs, opset_version=17, dynamo=False
+        )
+        return path
+
+
+MODELS = {
+    "minilm": Entry(
+        "sentence-transformers/all-MiniLM-L6-v2", _TEXT, 1.15, "Xenova/all-MiniLM-L6-v2"
+    ),
+    "bert-base": Entry("google-bert/bert-base-uncased", _TEXT, 1.15),
+    "resnet-50": Entry("microsoft/resnet-50", ("pixel_values",), 1.05),
+    "mobilenet-v2": Entry(None, ("pixel_values",), 1.05),
+    "distilbert": Entry("distilbert/distilbert-base-uncased", _TEXT[:2]),
+    "roberta": Entry("FacebookAI/roberta-base", _TEXT[:2]),
+    "distilgpt2": Entry("distilbert/distilgpt2", _TEXT[:2]),
+    "vit": Entry("google/vit-base-patch16-224", ("pixel_values",)),
+}
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *values: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, values, strict=True)))[0]
+
+
+def _random_mobilenet() -> torch.nn.Module:
+    """With statistics from one batch, or its activations would fade to subnormal numbers."""
+    torch.manual_seed(0)
+    config = transformers.MobileNetV2Config(num_labels=1000)
+    model = transformers.MobileNetV2ForImageClassification(config).train()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(4, 3, 224, 224))
+    return model

@@ -1,0 +1,51 @@
+"""What C needs in an artifact: the header, and the manifest as lines that `fscanf` can read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from metasched.cpu import host, runtime
+from metasched.ir.signature import Argument, Signature
+from metasched.plugins.backend import WEIGHTS
+
+HEADER = "metasched.h"
+INDEX = "metasched.txt"
+
+
+def files_for_c(
+    signatures: Sequence[Signature], target: Mapping[str, Any], files: Mapping[str, Path]
+) -> dict[str, bytes]:
+    """`files` are the artifact's, where they now lie."""
+    if target["kind"] != "cpu":
+        return {}
+    ffi, tvm = runtime.library_paths()
+    lines = ["format 1", *(f"feature {host.FEATURE_FLAGS[name]}" for name in target["features"])]
+    lines += [f"threads {target['threads']}", f"ffi {ffi}", f"runtime {tvm}"]
+    lines.append(f"library {files[runtime.LIBRARY].name}")
+    if weights := files.get(WEIGHTS):
+        blob = Argument(weights.name, "uint8", (weights.stat().st_size,))
+        lines.append(f"weights {_describe(0, 'w', blob)}")
+    for variant, signature in enumerate(signatures):
+        lines += [f"argument {line}" for line in _arguments(variant, signature)]
+    header = resources.files("metasched.cpu").joinpath(HEADER).read_bytes()
+    return {HEADER: header, INDEX: "".join(f"{line}\n" for line in lines).encode()}
+
+
+def _arguments(variant: int, signature: Signature) -> Iterator[str]:
+    for position, constant in enumerate(signature.constants):
+        yield _describe(variant, "c", constant, is_kept=position in signature.kept)
+    for role, group in (("p", signature.packed), ("i", signature.inputs), ("o", signature.outputs)):
+        yield from (_describe(variant, role, argument) for argument in group)
+
+
+def _describe(variant: int, role: str, argument: Argument, *, is_kept: bool = False) -> str:
+    dtype, shape = tvm_ffi.dtype(argument.dtype), argument.shape
+    indices = (argument.index_floor, argument.index_limit) if argument.limit_is_strict else (0, 0)
+    kind = argument.dtype, int(dtype.type_code), dtype.bits, int(argument.is_scalar), int(is_kept)
+    name = argument.name.replace("\n", " ")
+    return " ".join(
+        map(str, (variant, role, *kind, *indices, argument.nbytes, len(shape), *shape, name))
+    )

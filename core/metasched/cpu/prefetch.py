@@ -1,0 +1,72 @@
+"""Lowering the loop annotation `PREFETCH`.
+
+The loop goes over the same stretch of an operand again and again. While it does, the stretch that
+follows is fetched from memory, a little in each step of the reduction, so that no pass waits.
+"""
+
+import math
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from metasched.ir.exprs import constant, evaluate, find, substitute
+from metasched.ir.target import CpuTarget
+
+_READ, _SECOND_LEVEL, _DATA = 0, 2, 1
+
+
+def insert_prefetches(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Expects flattened buffers."""
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _prefetching)))
+
+
+def _prefetching(loop: tirx.For) -> tirx.For:
+    if CpuTarget.PREFETCH not in loop.annotations:
+        return loop
+    nest, load = max(_streams(loop, [], loop.loop_var), key=_steps, default=([], None))
+    while nest and nest[-1].kind != tirx.ForKind.SERIAL:
+        nest.pop()
+    if not nest or load is None:
+        return loop
+    inner = {each.loop_var: int(each.extent) - 1 for each in find(loop, tirx.For)}
+    index, itemsize = load.indices[0], load.source.dtype.itemsize
+    stretch = int(evaluate(index, inner)) - int(evaluate(index, {})) + 1
+    step: Any = 0
+    for each in nest:
+        step = step * each.extent + each.loop_var
+    start = substitute(index, {var: tirx.const(0, var.ty) for var in inner})
+    ahead = stretch * itemsize + step * math.ceil(stretch * itemsize / _steps((nest, load)))
+    # Past the operand's end lies another weight or nothing at all. A prefetch never faults.
+    address = tirx.call_intrin("handle", "tirx.address_of", tirx.BufferLoad(load.source, [start]))
+    address = tirx.call_intrin("handle", "tirx.handle_add_byte_offset", address, ahead)
+    fetch = tirx.call_intrin("void", "tirx.prefetch", address, _READ, _SECOND_LEVEL, _DATA)
+
+    def with_fetch(each: tirx.For) -> tirx.For:
+        if not each.loop_var.same_as(nest[-1].loop_var):
+            return each
+        body = tirx.stmt_seq(tirx.Evaluate(fetch), each.body)
+        return tirx.For(each.loop_var, each.min, each.extent, each.kind, body)
+
+    return tvm_ffi.structural_map(loop, (tirx.For, with_fetch))
+
+
+def _streams(
+    node: tirx.Stmt, around: list[tirx.For], repeat: ir.Var
+) -> list[tuple[list[tirx.For], Any]]:
+    """The loads from global memory that `repeat` does not move, each with the loops around it."""
+    if isinstance(node, tirx.For):
+        return _streams(node.body, [*around, node], repeat) if constant(node.extent) else []
+    if isinstance(node, tirx.SeqStmt):
+        return [stream for child in node.seq for stream in _streams(child, around, repeat)]
+    if isinstance(node, tirx.AttrStmt):
+        return _streams(node.body, around, repeat)
+    return [
+        (list(around), load)
+        for load in find(node, ir.TensorLoad)
+        if load.source.scope() == "global" and repeat not in set(find(load.indices, ir.Var))
+    ]
+
+
+def _steps(stream: tuple[list[tirx.For], Any]) -> int:
+    return math.prod(int(loop.extent) for loop in stream[0])

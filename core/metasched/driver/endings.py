@@ -1,0 +1,88 @@
+"""What follows a search: the final and the export, and how much time to leave for them."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from metasched.driver.export import TIMING_SECONDS, Exported, export
+from metasched.driver.model_final import finalists_per_task, hold_model_final
+from metasched.driver.picks import export_first_to_pass, picks
+from metasched.driver.session import Session
+from metasched.language.trial import Candidate
+from metasched.measure.measurer import Measurer
+from metasched.search.final import hold_final
+from metasched.search.loop import Search
+from metasched.store.store import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    winners: list[Candidate]
+    exported: Exported
+    untuned_latency: float | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ending(ABC):
+    session: Session
+    store: Store
+    device: Measurer
+    time: float | None
+    """The budget of the whole run."""
+
+    @abstractmethod
+    def seconds(self, search: Search) -> float:
+        """How long `conclude` will take, on the generous side."""
+
+    @abstractmethod
+    def conclude(self, search: Search, output: Path | None) -> Outcome: ...
+
+
+class OperatorEnding(Ending):
+    def seconds(self, search: Search) -> float:
+        (task,) = search.tasks
+        running = 40 * task.best if math.isfinite(task.best) else 0
+        compiling, checking = (
+            3 * self.session.bench.compile_seconds,
+            task.task.workload.nbytes / 3e7,
+        )
+        return 0.6 + 3.5 * self._final_seconds + compiling + running + checking
+
+    def conclude(self, search: Search, output: Path | None) -> Outcome:
+        (task,) = search.tasks
+        winner = hold_final(task.task.workload, task.study, self.device, self._final_seconds)
+        if output is not None:
+            export(self.session, [winner.candidate], output, winner.latency)
+        return Outcome([winner.candidate], Exported(winner.latency), winner.untuned_latency)
+
+    @property
+    def _final_seconds(self) -> float:
+        return min(1.0, 0.02 * self.time) if self.time else 0.3
+
+
+class ModelEnding(Ending):
+    _PACKED_BYTES_A_SECOND = 1e8
+
+    def seconds(self, search: Search) -> float:
+        session, finalists = self.session, finalists_per_task(self.session)
+        builds = len(search.tasks) * (2 + finalists / session.bench.workers.size)
+        packing = (finalists + 5) * session.workshop.weight_bytes / self._PACKED_BYTES_A_SECOND / 2
+        run = sum(t.task.weight * t.best for t in search.tasks if math.isfinite(t.best))
+        timing = self._final_seconds + TIMING_SECONDS + (4 * finalists + 10) * run
+        return 2 + builds * session.bench.compile_seconds + packing + timing
+
+    def conclude(self, search: Search, output: Path | None) -> Outcome:
+        session, store, warnings = self.session, self.store, list[str]()
+        workloads = [task.workload for task in session.program.tasks]
+        if self.device.target == session.target and session.bench.checker is session.bench.builder:
+            stand_ins = [next(picks(session, store, workload, [])) for workload in workloads]
+            hold_model_final(session, search.tasks, stand_ins, self._final_seconds)
+        options = [picks(session, store, workload, warnings) for workload in workloads]
+        chosen, exported = export_first_to_pass(session, store, options, output, warnings)
+        return Outcome([pick.candidate for pick in chosen], exported, None, warnings)
+
+    @property
+    def _final_seconds(self) -> float:
+        return min(20.0, 0.03 * self.time) if self.time else 1.0

@@ -1,0 +1,48 @@
+"""Checking what a user says of a model's inputs."""
+
+import numbers
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from metasched.errors import UsageError
+from metasched.ir.signature import Array
+from metasched.plugins.reader import ModelOptions
+
+
+def model_options(
+    shapes: Mapping[str, Any], samples: str | os.PathLike[str] | Mapping[str, Any] | None
+) -> ModelOptions:
+    if isinstance(samples, Mapping):
+        samples = {name: np.asarray(value) for name, value in samples.items()}
+    elif samples is not None:
+        samples = _read_samples(samples)
+    return ModelOptions({name: _shapes(name, given) for name, given in shapes.items()}, samples)
+
+
+def _shapes(name: str, given: Any) -> tuple[tuple[int, ...], ...]:
+    def is_shape(value: Any) -> bool:
+        return isinstance(value, tuple | list) and all(
+            isinstance(extent, numbers.Integral) and int(extent) > 0 for extent in value
+        )
+
+    shapes = [given] if is_shape(given) else given
+    if not isinstance(shapes, tuple | list) or not all(map(is_shape, shapes)):
+        raise UsageError(f"the input '{name}' needs a shape or a list of them, not {given!r}.")
+    return tuple(tuple(map(int, shape)) for shape in shapes)
+
+
+def _read_samples(path: str | os.PathLike[str]) -> dict[str, Array]:
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:  # noqa: PTH123
+            return {name: np.asarray(value) for name, value in arrays.items()}
+    except OSError as error:
+        raise UsageError(f"--sample-inputs: cannot read {path}: {error.strerror}.") from None
+    except (zipfile.BadZipFile, ValueError, EOFError):
+        raise UsageError(
+            f"--sample-inputs: {path} is not an .npz file of numeric arrays. "
+            "Write one with numpy.savez(path, NAME=array, ...)."
+        ) from None

@@ -1,0 +1,55 @@
+"""A model, as the core sees it: calls of tasks on named values, and examples of what it gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from metasched.ir.signature import Argument, Array
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An operand of indices, which must all be from `floor` up to `limit`."""
+
+    operand: int
+    floor: int
+    limit: int
+    user: str
+    """What looks them up, for the error message."""
+
+
+@dataclass(frozen=True)
+class Call:
+    task: int
+    operands: tuple[str, ...]
+    """For each of the task's arguments: a model's argument, a weight, or an intermediate value.
+
+    A value is only its bytes, so two calls may see it in different shapes.
+    """
+    bounds: tuple[Bound, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The model for one shape of its inputs."""
+
+    arguments: tuple[Argument, ...]
+    """The inputs, and then the outputs."""
+    calls: tuple[Call, ...]
+    examples: tuple[Mapping[str, Array], ...]
+    """Values of all the arguments. The outputs are the source framework's."""
+
+    @property
+    def label(self) -> str:
+        inputs = (argument for argument in self.arguments if argument.kind == "input")
+        return " ".join(f"{a.name}={'x'.join(map(str, a.shape))}" for a in inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    variants: tuple[Variant, ...]
+    weights: Mapping[str, Array]
+    """The values of the tasks' constant arguments."""
+    framework: str
+    """What computed the examples."""
+    tolerance: float
+    """The share of an output's range by which it may differ from theirs."""

@@ -1,0 +1,58 @@
+"""Timing each kernel inside its model, where it meets the caches as it will in use.
+
+The kernels are called one by one, on the memory that the linked model would give them. This runs
+in a worker.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from metasched.ir.arrays import aligned, empty
+from metasched.ir.linkage import share_scratch
+from metasched.ir.model import Call, Variant
+from metasched.ir.signature import Array
+from metasched.measure.builder import Builder, Built
+from metasched.measure.linking import WeightFiles
+from metasched.measure.timing import Timer
+
+_MIN_ROUNDS = 4
+
+
+def time_lineups(
+    builder: Builder,
+    variant: Variant,
+    lineups: Sequence[Sequence[Built]],
+    weights: WeightFiles,
+    seconds: float,
+) -> list[list[float]]:
+    """For each choice of a kernel for every task: the seconds that each task takes in one run."""
+    memory = _memory(variant, lineups[0])
+    open_once = functools.cache(builder.open)
+
+    @functools.cache
+    def timer(call: Call, built: Built) -> Timer:
+        executable, signature = open_once(built), built.signature
+        run: Callable[..., object] = executable.prepare(weights.constants(call, signature))
+        operands = [(signature.arguments[n], memory[call.operands[n]]) for n in signature.varying]
+        values = [np.ndarray(a.shape, a.dtype, data) for a, data in operands]
+        return executable.timer(run, list(map(executable.adapt, values)))
+
+    timers = [[timer(call, lineup[call.task]) for call in variant.calls] for lineup in lineups]
+    rounds: list[list[list[float]]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
+        rounds.append([[each(1) for each in lineup] for lineup in timers])
+    tasks = [call.task for call in variant.calls]
+    return [np.bincount(tasks, row, len(lineups[0])).tolist() for row in np.median(rounds[1:], 0)]
+
+
+def _memory(variant: Variant, kernels: Sequence[Built]) -> dict[str, Array]:
+    offsets, size = share_scratch(variant, [built.signature for built in kernels])
+    scratch = empty(size, "uint8")
+    example = {name: aligned(x).reshape(-1) for name, x in variant.examples[0].items()}
+    return {name: scratch[offset:] for name, offset in offsets.items()} | {
+        name: x.view(np.uint8) for name, x in example.items()
+    }

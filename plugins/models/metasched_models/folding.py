@@ -1,0 +1,62 @@
+"""Folding constant scales and shifts, such as a batch norm's, into the layer before them.
+
+(x @ w + b) * s + t    ->    x @ (w * s) + (b * s + t)
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from metasched import Array
+
+from .graph import Conv, Map, MatMul, Node, constant, in_order, node, rewrite
+from .tensors import apply
+
+_Layer = tuple[Node, Array | None]
+"""A product with constant weights, and its bias."""
+
+
+def fold_scales(outputs: Sequence[Node]) -> list[Node]:
+    uses = Counter([*outputs, *(x for each in in_order(outputs) for x in each.inputs)])
+    layers: dict[Node, _Layer] = {}  # By their new nodes, those that have only one use.
+
+    def rule(old: Node, inputs: list[Node]) -> Node:
+        layer: _Layer | None = None
+        if isinstance(old.op, MatMul | Conv) and inputs[1].value is not None:
+            layer = node(old.op, inputs, old.shape, old.dtype), None
+        elif step := _channelwise(old, inputs):
+            source, function, amount = step
+            layer = _folded(*layers[source], function, amount) if source in layers else None
+        if layer is None or old.dtype != "float32":  # Narrower weights could overflow.
+            return node(old.op, inputs, old.shape, old.dtype)
+        product, bias = layer
+        new = product if bias is None else apply("add", product, constant(bias))
+        if uses[old] == 1:
+            layers[new] = layer
+        return new
+
+    return rewrite(outputs, rule)
+
+
+def _channelwise(old: Node, inputs: list[Node]) -> tuple[Node, str, Array] | None:
+    """As (x, function, c), arithmetic with a constant that varies along the last axis alone."""
+    if not isinstance(old.op, Map) or old.op.function not in ("add", "sub", "mul", "div"):
+        return None
+    is_swapped = old.op.function in ("add", "mul") and inputs[0].value is not None
+    x, other = inputs[::-1] if is_swapped else inputs
+    if other.value is None or x.shape != old.shape or other.size != other.shape[-1]:
+        return None
+    is_tame = np.isfinite(other.value).all() and (old.op.function != "div" or other.value.all())
+    return (x, old.op.function, other.value.reshape(-1)) if is_tame else None
+
+
+def _folded(product: Node, bias: Array | None, function: str, amount: Array) -> _Layer:
+    if function in ("add", "sub"):
+        shift = amount if function == "add" else -amount
+        return product, shift if bias is None else bias + shift
+    scale = np.multiply if function == "mul" else np.divide
+    data, weights = product.inputs
+    assert weights.value is not None
+    scaled = node(product.op, [data, constant(scale(weights.value, amount))], product.shape)
+    return scaled, None if bias is None else scale(bias, amount)

@@ -1,0 +1,132 @@
+"""Cutting a graph into kernels.
+
+A kernel stores one node, its root, and grows from there towards the inputs. It takes in views, and
+elementwise operations that no other kernel needs. Beyond those it holds one of:
+
+- a matmul, convolution, pooling or reduction whose elements each lead to one element of the root;
+- any number of reductions along the root's rows. That is what a softmax or a layer norm is,
+  however it was spelt.
+"""
+
+import enum
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .dimensions import inverse, permuted
+from .graph import (
+    Broadcast,
+    Concat,
+    Heavy,
+    Map,
+    Node,
+    Reduce,
+    Reshape,
+    Shape,
+    Take,
+    Transpose,
+    View,
+    in_order,
+)
+
+
+@dataclass(eq=False)
+class Kernel:
+    root: Node
+    members: list[Node] = field(default_factory=list)
+    """What it computes, from the root backwards. It loads all else that these need."""
+    anchor: Node | None = None
+    reduces_rows: bool = False
+
+
+class _Use(enum.IntEnum):
+    """How a kernel reads a node, where that is not one element for each element of the root."""
+
+    SCATTERED = enum.auto()
+    """Each element about once, but elsewhere."""
+    REPEATED = enum.auto()
+    FROM_MEMORY = enum.auto()
+
+
+Use = _Use | Shape
+"""A tuple gives the dimension of the root that each of the node's dimensions runs along."""
+
+
+def fuse(outputs: Sequence[Node]) -> list[Kernel]:
+    """The kernels, in an order in which they can run."""
+    nodes = list(in_order(outputs))
+    stored = {*outputs, *(x.inputs[0] for x in nodes if isinstance(x.op, Reshape))}
+    stored.update(x.inputs[1] for x in nodes if isinstance(x.op, Take))  # To check their range.
+    readers: defaultdict[Node, dict[Kernel, set[Use]]] = defaultdict(lambda: defaultdict(set))
+    kernels: list[Kernel] = []
+    for current in reversed(nodes):
+        if not current.inputs or isinstance(current.op, Reshape):
+            continue
+        homes = {kernel: _combined(uses) for kernel, uses in readers.pop(current, {}).items()}
+        if current in stored or not _may_join(current, homes):
+            kernels.append(Kernel(current))
+            homes = {kernels[-1]: tuple(range(current.rank))}
+        for kernel, use in homes.items():
+            _join(kernel, current, use)
+            for position, operand in enumerate(current.inputs):
+                readers[operand][kernel].add(_use_of_operand(current, position, use))
+    return kernels[::-1]
+
+
+def _combined(uses: set[Use]) -> Use:
+    if len(uses) == 1:
+        return next(iter(uses))
+    return max(use if isinstance(use, _Use) else _Use.SCATTERED for use in uses)
+
+
+def _may_join(node: Node, homes: dict[Kernel, Use]) -> bool:
+    if isinstance(node.op, View):
+        return True
+    (kernel, use), *others = homes.items()
+    if others or use is _Use.FROM_MEMORY:
+        return False
+    if use is _Use.REPEATED:
+        return kernel.anchor is None and _is_row_statistic(node, kernel.root)
+    if isinstance(node.op, Heavy | Reduce):
+        return isinstance(use, tuple) and kernel.anchor is None and not kernel.reduces_rows
+    # Rows are read more than once, so what can be an epilogue of the kernel before is left to it.
+    return not (kernel.reduces_rows and isinstance(_origin(node).op, Heavy))
+
+
+def _join(kernel: Kernel, node: Node, use: Use) -> None:
+    kernel.members.append(node)
+    if use is _Use.REPEATED and not isinstance(node.op, View):
+        kernel.reduces_rows = True
+    elif isinstance(node.op, Heavy | Reduce):
+        kernel.anchor = node
+
+
+def _is_row_statistic(node: Node, root: Node) -> bool:
+    """Whether it is elementwise on a reduction of rows that are, together, as large as `root`."""
+    node = _origin(node)
+    if not isinstance(node.op, Reduce):
+        return False
+    is_trailing = set(node.shape[node.op.axes[0] :]) == {1}
+    return is_trailing and node.inputs[0].size == root.size
+
+
+def _origin(node: Node) -> Node:
+    """The last operation before it that is not elementwise."""
+    while isinstance(node.op, Map):
+        node = max(node.inputs, key=lambda operand: operand.depth)
+    return node
+
+
+def _use_of_operand(node: Node, position: int, use: Use) -> Use:
+    operand = node.inputs[position]
+    if isinstance(node.op, Heavy | Take):
+        return _Use.FROM_MEMORY
+    if isinstance(node.op, Reduce):
+        return _Use.SCATTERED
+    if isinstance(node.op, Map) and operand.size == node.size:
+        return use
+    if isinstance(node.op, Transpose) and isinstance(use, tuple):
+        return permuted(use, inverse(node.op.order))
+    least = _Use.REPEATED if isinstance(node.op, Map | Broadcast) else _Use.SCATTERED
+    assert isinstance(node.op, Map | View | Concat)
+    return max(use, least) if isinstance(use, _Use) else least

@@ -1,0 +1,245 @@
+"""A kernel as a loop program, in TE.
+
+Elementwise operations become one expression, so that the rules see a single epilogue. A node gets
+a stage of its own only where it reduces, or where its expression would be evaluated again.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import te, tirx
+
+from metasched import Workload
+
+from . import scalars
+from .dimensions import inverse
+from .fusion import Kernel
+from .graph import (
+    Broadcast,
+    Concat,
+    Conv,
+    Heavy,
+    Map,
+    MatMul,
+    Node,
+    Pad,
+    Pool,
+    Reduce,
+    Reducer,
+    Shape,
+    Slice,
+    Take,
+    Transpose,
+    View,
+)
+
+Index = Sequence[Any]
+Element = Callable[[Index], Any]
+"""A tensor, as the expression for its element at an index."""
+
+_LARGEST_EXPRESSION = 96
+_PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype), name="prod")
+
+
+def to_workload(kernel: Kernel, name: str) -> tuple[Workload, list[Node]]:
+    """The workload, and the nodes that are its inputs."""
+    staged, members = _stages(kernel), set(kernel.members)
+    elements: dict[Node, Element] = {}
+    loaded: dict[Node, te.Tensor] = {}
+    for node in reversed(kernel.members):
+        for operand in node.inputs:
+            if operand not in members and operand not in elements:
+                elements[operand] = _load(operand, loaded)
+        element = _element(node, [elements[operand] for operand in node.inputs])
+        is_inner_stage = node in staged and node is not kernel.root
+        elements[node] = _Stored(_stage(node, element)) if is_inner_stage else element
+    result = _stage(kernel.root, elements[kernel.root])
+    constants = [tensor.name for node, tensor in loaded.items() if node.value is not None]
+    return Workload.of([*loaded.values(), result], name=name, constants=constants), list(loaded)
+
+
+class _Stored:
+    def __init__(self, tensor: te.Tensor) -> None:
+        self.tensor = tensor
+
+    def __call__(self, index: Index) -> Any:
+        return self.tensor(*index)
+
+
+def _load(node: Node, loaded: dict[Node, te.Tensor]) -> Element:
+    if node.value is not None and node.size == 1:
+        literal = _literal(node.value.item(), node.dtype)
+        return lambda index: literal
+    name = f"{'x' if node.value is None else 'w'}{len(loaded)}"
+    loaded[node] = te.placeholder(node.shape, node.dtype, name)
+    return _Stored(loaded[node])
+
+
+def _stages(kernel: Kernel) -> set[Node]:
+    """The elementwise nodes and paddings that are stored within the kernel."""
+    staged = {kernel.root}
+    users: defaultdict[Node, set[Node]] = defaultdict(set)  # The stages that evaluate each node.
+    for node in kernel.members:
+        is_repeated = node.size < kernel.root.size and kernel.reduces_rows
+        if isinstance(node.op, Pad):
+            is_stage = any(isinstance(user.op, Heavy) for user in users[node])
+        else:
+            is_wanted = len(users[node]) > 1 or (is_repeated and users[node] - _small(kernel))
+            is_stage = bool(is_wanted) and not isinstance(node.op, View | Heavy | Reduce)
+        if is_stage:
+            staged.add(node)
+        evaluates = {node} if node in staged or isinstance(node.op, Heavy | Reduce) else users[node]
+        for operand in node.inputs:
+            users[operand] |= evaluates
+    lengths: dict[Node, int] = {}
+    for node in reversed(kernel.members):
+        lengths[node] = 1 + sum(lengths.get(x, 1) for x in node.inputs if x not in staged)
+        if lengths[node] > _LARGEST_EXPRESSION and isinstance(node.op, Map):
+            staged.add(node)
+    return staged
+
+
+def _small(kernel: Kernel) -> set[Node]:
+    """The members that are computed once for each row."""
+    root = kernel.root
+    return {x for x in kernel.members if x.size < root.size and not isinstance(x.op, Reduce)}
+
+
+def _stage(node: Node, element: Element) -> te.Tensor:
+    if isinstance(element, _Stored) and isinstance(node.op, Heavy | Reduce):
+        return element.tensor
+    name = node.op.function if isinstance(node.op, Map) else type(node.op).__name__.lower()
+    return _compute(node.shape, element, name)
+
+
+def _compute(shape: Shape, element: Element, name: str) -> te.Tensor:
+    axes = [f"i{dim}" for dim in range(len(shape))]
+    return te.compute(shape, lambda *index: element(index), name, varargs_names=axes)
+
+
+def _element(node: Node, operands: list[Element]) -> Element:
+    x, source = operands[0], node.inputs[0].shape
+    match node.op:
+        case Map(function):
+            reads = [_broadcast(*pair) for pair in zip(operands, node.inputs, strict=True)]
+            return lambda i: scalars.evaluate(function, [read(i) for read in reads], node.dtype)
+        case Broadcast():
+            return _broadcast(x, node.inputs[0])
+        case Transpose(order):
+            return lambda i: x([i[dim] for dim in inverse(order)])
+        case Slice(starts, steps):
+            return lambda i: x([i[d] * steps[d] + starts[d] for d in range(node.rank)])
+        case Pad():
+            return _padded(node.op, x, source, node)
+        case Concat(axis):
+            return _joined(operands, [part.shape[axis] for part in node.inputs], axis)
+        case Take(axis):
+            return _taken(x, operands[1], axis, source[axis], node.inputs[1].rank)
+        case Reduce(reducer, axes):
+            return _reduction(
+                node,
+                reducer,
+                [source[axis] for axis in axes],
+                lambda i, k: x([k[axes.index(d)] if d in axes else i[d] for d in range(node.rank)]),
+            )
+        case MatMul():
+            a, b = (_broadcast(*pair) for pair in zip(operands, node.inputs, strict=True))
+            return _reduction(
+                node,
+                "sum",
+                source[-1:],
+                lambda i, k: _product(a([*i[:-1], *k]), b([*i[:-2], *k, i[-1]])),
+            )
+        case Conv():
+            return _convolution(node.op, node, x, operands[1])
+        case Pool(reducer, window) as pool:
+            return _reduction(node, reducer, window, lambda i, k: x([*_taps(pool, i, k), i[-1]]))
+    raise AssertionError(f"{node} is in no kernel")
+
+
+def _broadcast(x: Element, node: Node) -> Element:
+    return lambda index: x([i if n > 1 else 0 for i, n in zip(index, node.shape, strict=True)])
+
+
+def _padded(pad: Pad, x: Element, source: Shape, node: Node) -> Element:
+    def element(index: Index) -> Any:
+        inside, at = [], []
+        for dim, (before, stride) in enumerate(zip(pad.before, pad.strides, strict=True)):
+            i, end = index[dim], before + (source[dim] - 1) * stride + 1
+            inside += [i >= before] * (before > 0) + [i < end] * (end < node.shape[dim])
+            inside += [(i - before) % stride == 0] * (stride > 1)
+            at.append((i - before) // stride)
+        filler = _literal(pad.value, node.dtype)
+        return tirx.if_then_else(tirx.all(*inside), x(at), filler) if inside else x(at)
+
+    return element
+
+
+def _joined(parts: list[Element], extents: list[int], axis: int) -> Element:
+    if len(parts) == 1:
+        return parts[0]
+    half = len(parts) // 2
+    low = _joined(parts[:half], extents[:half], axis)
+    high, border = _joined(parts[half:], extents[half:], axis), sum(extents[:half])
+    return lambda i: tirx.if_then_else(
+        i[axis] < border, low(i), high([*i[:axis], i[axis] - border, *i[axis + 1 :]])
+    )
+
+
+def _taken(x: Element, indices: Element, axis: int, extent: int, rank: int) -> Element:
+    def element(index: Index) -> Any:
+        given = indices(index[axis : axis + rank]).astype("int32")
+        # The model refuses an index that is out of range. Even so, no kernel should read there.
+        wrapped = tirx.Select(given < 0, given + extent, given)
+        return x([*index[:axis], tirx.max(tirx.min(wrapped, extent - 1), 0), *index[axis + rank :]])
+
+    return element
+
+
+def _convolution(conv: Conv, node: Node, x: Element, weights: Element) -> Element:
+    *depth, filters = node.inputs[1].shape
+
+    def term(index: Index, k: Index) -> Any:
+        group = index[-1] // (filters // conv.groups) if conv.groups > 1 else 0
+        data = x([*_taps(conv, index, k), group * depth[-1] + k[-1]])
+        return _product(data, weights([*k, index[-1]]))
+
+    return _reduction(node, "sum", depth, term)
+
+
+def _taps(op: Conv | Pool, index: Index, k: Index) -> list[Any]:
+    steps = enumerate(zip(op.strides, op.dilations, strict=True))
+    return [index[0], *(index[1 + d] * stride + k[d] * gap for d, (stride, gap) in steps)]
+
+
+def _product(a: Any, b: Any) -> Any:
+    return scalars.widened(a) * scalars.widened(b)
+
+
+def _reduction(
+    node: Node, reducer: Reducer, extents: Sequence[int], term: Callable[[Index, Index], Any]
+) -> Element:
+    k = [te.reduce_axis((0, extent), f"k{n}") for n, extent in enumerate(extents)]
+    name = reducer if isinstance(node.op, Reduce) else type(node.op).__name__.lower()
+    combine = _reducer(reducer, node.is_float)
+    total = _compute(node.shape, lambda i: combine(scalars.widened(term(i, k)), k), name)
+    if total.dtype == node.dtype:
+        return _Stored(total)
+    return lambda index: total(*index).astype(node.dtype)
+
+
+def _reducer(reducer: Reducer, is_float: bool) -> Callable[..., Any]:
+    if reducer in ("max", "min") and is_float:
+        pick, start = (tirx.Max, -math.inf) if reducer == "max" else (tirx.Min, math.inf)
+        return te.comm_reducer(lambda a, b: pick(a, b), lambda t: tirx.const(start, t), reducer)
+    return {"sum": te.sum, "prod": _PRODUCT, "min": te.min, "max": te.max, "peak": te.max}[reducer]
+
+
+def _literal(value: float, dtype: str) -> Any:
+    kind = np.dtype(dtype).kind
+    return tirx.const(
+        bool(value) if kind == "b" else int(value) if kind in "iu" else float(value), dtype
+    )

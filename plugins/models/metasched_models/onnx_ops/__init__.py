@@ -1,0 +1,15 @@
+"""ONNX's operators, in terms of the graph's own."""
+
+from . import elementwise, indexing, normalising, products, reductions, reshaping, windows
+from .table import CONVERTERS
+
+__all__ = [
+    "CONVERTERS",
+    "elementwise",
+    "indexing",
+    "normalising",
+    "products",
+    "reductions",
+    "reshaping",
+    "windows",
+]

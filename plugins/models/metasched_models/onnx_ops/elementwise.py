@@ -1,0 +1,138 @@
+"""Operators on each element. The standard defines further activations in terms of these."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from ..graph import Node, Unsupported, constant
+from ..tensors import apply, broadcast, cast, widened
+from .table import CONVERTERS, converts, known
+
+_SAME_NAME = (
+    "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Equal Erf Exp Floor IsNaN "
+    "Less Log Log1p Mul Not Or Sigmoid Sin Sinh Sqrt Sub Tan Tanh Where"
+)
+_FUNCTIONS = {name: name.lower() for name in _SAME_NAME.split()} | {
+    "LessOrEqual": "less_equal",
+    "Round": "nearbyint",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+}
+_LARGEST_UNROLLED_POWER = 4
+
+
+def _fold(function: str, *operands: Node) -> Node:
+    return functools.reduce(functools.partial(apply, function), operands)
+
+
+CONVERTERS |= {name: functools.partial(apply, function) for name, function in _FUNCTIONS.items()}
+CONVERTERS |= {
+    "Identity": lambda x: x,
+    "Greater": lambda a, b: apply("less", b, a),
+    "GreaterOrEqual": lambda a, b: apply("less_equal", b, a),
+    "Xor": lambda a, b: apply("not", apply("equal", a, b)),
+    "Expm1": lambda x: apply("sub", apply("exp", x), 1),
+    "Neg": lambda x: apply("mul", x, -1),
+    "Reciprocal": lambda x: apply("div", 1, x),
+    "Relu": lambda x: apply("max", 0, x),
+    "Sum": functools.partial(_fold, "add"),
+    "Max": functools.partial(_fold, "max"),
+    "Min": functools.partial(_fold, "min"),
+    "Mean": lambda *x: apply("div", _fold("add", *x), len(x)),
+}
+
+
+@converts("Cast")
+def cast_to(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
+    dtype = helper.tensor_dtype_to_np_dtype(to)
+    if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or "float8" in dtype.name:
+        raise Unsupported(f"the type {dtype.name} is not supported")
+    return cast(x, dtype.name)
+
+
+@converts("CastLike")
+def cast_like(x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
+    return cast(x, like.dtype)
+
+
+@converts("Dropout")
+def dropout(
+    x: Node, ratio: Any = None, training: Any = None, *, seed: int = 0, is_test: int = 1
+) -> tuple[Node, Node]:
+    if training is not None and known(training).any():
+        raise Unsupported("training mode is not supported. Export the model after .eval()")
+    return x, broadcast(constant(True), x.shape)
+
+
+@converts("Clip")
+def clip(x: Node, min: Node | float | None = None, max: Node | float | None = None) -> Node:
+    x = x if min is None else apply("max", min, x)
+    return x if max is None else apply("min", max, x)
+
+
+@converts("Pow")
+def power(x: Node, exponent: Node) -> Node:
+    fixed = exponent.value.item() if exponent.value is not None and exponent.size == 1 else None
+    if fixed in range(1, _LARGEST_UNROLLED_POWER + 1):
+        result = _fold("mul", *[widened(x)] * int(fixed or 1))
+    elif fixed == 0.5 and x.is_float:
+        result = apply("sqrt", x)
+    else:
+        base = widened(x) if x.is_float else cast(x, "float64")
+        result = apply("pow", base, cast(exponent, base.dtype))
+    return broadcast(cast(result, x.dtype), exponent.shape)
+
+
+@converts("Mod")
+def mod(a: Node, b: Node, *, fmod: int = 0) -> Node:
+    if a.is_float and not fmod:
+        raise Unsupported("floats are supported only with fmod=1")
+    return apply("remainder" if fmod else "mod", a, b)
+
+
+@converts("Sign")
+def sign(x: Node) -> Node:
+    positive, negative = (cast(apply("less", *pair), x.dtype) for pair in ((0, x), (x, 0)))
+    return apply("sub", positive, negative)
+
+
+@converts("IsInf")
+def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    low, high = -np.inf if detect_negative else np.nan, np.inf if detect_positive else np.nan
+    return apply("or", apply("equal", x, low), apply("equal", x, high))
+
+
+@converts("PRelu")
+def parametric_relu(x: Node, slope: Node | float) -> Node:
+    return apply("add", apply("max", 0, x), apply("mul", apply("min", 0, x), slope))
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Node, *, alpha: float = 0.01) -> Node:
+    return parametric_relu(x, alpha)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
+    return clip(apply("add", apply("mul", x, alpha), beta), 0, 1)
+
+
+@converts("Softplus")
+def softplus(x: Node) -> Node:
+    rest = apply("log1p", apply("exp", apply("mul", apply("abs", x), -1)))  # It cannot overflow.
+    return apply("add", apply("max", 0, x), rest)
+
+
+@converts("Gelu")
+def gelu(x: Node, *, approximate: str = "none") -> Node:
+    wide = widened(x)
+    if approximate == "tanh":
+        cubic = apply("add", apply("mul", apply("mul", wide, wide), 0.044715), 1)
+        step = apply("tanh", apply("mul", apply("mul", wide, math.sqrt(2 / math.pi)), cubic))
+    else:
+        step = apply("erf", apply("mul", wide, math.sqrt(0.5)))
+    return cast(apply("mul", wide, apply("add", apply("mul", step, 0.5), 0.5)), x.dtype)

@@ -1,0 +1,85 @@
+"""Reductions along axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..graph import Node, Reducer, constant
+from ..tensors import apply, cast, mean, move_axis, reduce, reshape, widened
+from .reshaping import squeeze
+from .table import CONVERTERS, Ints, converts, ints
+
+Reduction = Callable[[Node, Sequence[int]], Node]
+
+
+def _extreme(reducer: Reducer, x: Node, axes: Sequence[int]) -> Node:
+    return reduce(reducer, cast(x, "uint8") if x.dtype == "bool" else x, axes)
+
+
+def _sum_of_squares(x: Node, axes: Sequence[int]) -> Node:
+    return reduce("sum", apply("mul", x, x), axes)
+
+
+def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
+    peak = reduce("peak", x, axes)
+    total = reduce("sum", apply("exp", apply("sub", x, peak)), axes)
+    return apply("add", apply("log", total), peak)
+
+
+def _convert(
+    reduction: Reduction,
+    x: Node,
+    axes: Ints | None = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Node:
+    dims = ints(axes) or ([] if noop_with_empty_axes else list(range(x.rank)))
+    result = cast(reduction(widened(x), dims), x.dtype)
+    return result if keepdims or not dims else squeeze(result, dims)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceSum": functools.partial(reduce, "sum"),
+    "ReduceProd": functools.partial(reduce, "prod"),
+    "ReduceMax": functools.partial(_extreme, "max"),
+    "ReduceMin": functools.partial(_extreme, "min"),
+    "ReduceMean": mean,
+    "ReduceSumSquare": _sum_of_squares,
+    "ReduceL1": lambda x, axes: reduce("sum", apply("abs", x), axes),
+    "ReduceL2": lambda x, axes: apply("sqrt", _sum_of_squares(x, axes)),
+    "ReduceLogSum": lambda x, axes: apply("log", reduce("sum", x, axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def _position(
+    reducer: Reducer, x: Node, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Node:
+    extent = x.shape[axis]
+    positions = constant(
+        np.arange(extent).reshape(-1, *[1] * (x.rank - 1 - axis % x.rank)), "int32"
+    )
+    is_hit = apply("equal", x, reduce(reducer, x, [axis]))
+    hits = apply("where", is_hit, positions, 0 if select_last_index else extent - 1)
+    found = cast(reduce("max" if select_last_index else "min", hits, [axis]), "int64")
+    return found if keepdims else squeeze(found, [axis])
+
+
+CONVERTERS |= {name: functools.partial(_convert, how) for name, how in _REDUCTIONS.items()}
+CONVERTERS |= {
+    "ArgMax": functools.partial(_position, "max"),
+    "ArgMin": functools.partial(_position, "min"),
+}
+
+
+@converts("CumSum")
+def cumulative_sum(x: Node, axis: Node, *, exclusive: int = 0, reverse: int = 0) -> Node:
+    """Each result is a sum of its own. That is quadratic, and suits a sequence's length."""
+    (dim,) = ints(axis)
+    rows = move_axis(x, dim, -1)
+    is_counted = np.tri(rows.shape[-1], k=-exclusive, dtype=bool)
+    spread = reshape(rows, (*rows.shape[:-1], 1, -1))
+    terms = apply("where", constant(is_counted.T if reverse else is_counted), spread, 0)
+    return move_axis(reshape(reduce("sum", terms, [-1]), rows.shape), -1, dim)

@@ -1,0 +1,41 @@
+"""The table of converters, and help with their arguments.
+
+A converter takes a node's inputs in order and its attributes by name, so one parameter serves for
+what was an attribute in one opset and is an input in the next. If it has these parameters, it also
+gets `opset`, the number of `outputs`, and the node's `label`. Several outputs are a tuple.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from metasched import Array
+
+from ..graph import Node, Unsupported
+
+F = TypeVar("F", bound=Callable[..., Any])
+Ints = Node | Sequence[int]
+
+CONVERTERS: dict[str, Callable[..., Any]] = {}
+
+
+def converts(*operators: str) -> Callable[[F], F]:
+    def register(converter: F) -> F:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        return converter
+
+    return register
+
+
+def known(argument: Any) -> Array:
+    """The value of an attribute, or of an input that has to be constant."""
+    if not isinstance(argument, Node):
+        return np.asarray(argument)
+    if argument.value is None:
+        raise Unsupported("a size, axis or weight that depends on the inputs is not supported")
+    return argument.value
+
+
+def ints(argument: Ints | None) -> list[int]:
+    return [] if argument is None else [int(n) for n in known(argument).reshape(-1)]

@@ -1,0 +1,58 @@
+"""A model as its framework has it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from onnx import helper, numpy_helper
+
+from metasched import Array, UsageError
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    name: str
+    dtype: str
+    dims: tuple[int | str, ...] | None
+    """A dynamic dimension is its name, or an empty string. None where even the rank is open."""
+
+
+class Source(ABC):
+    """An ONNX graph with its weights, and a way to find out what it should give."""
+
+    framework: str
+
+    def __init__(self, path: Path, proto: onnx.ModelProto, folder: Path) -> None:
+        """`folder` holds any external data."""
+        self.path = path
+        self.weights = {t.name: self._array(t, folder) for t in proto.graph.initializer}
+        self.inputs = [self._declared(x) for x in proto.graph.input if x.name not in self.weights]
+        proto.graph.ClearField("initializer")
+        onnx.load_external_data_for_model(proto, str(folder))  # Those in nodes and branches.
+        # Only a copy gives the weights' memory back.
+        self.proto = onnx.ModelProto.FromString(proto.SerializeToString())
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
+        """The outputs, in the graph's order. Raises `UsageError`."""
+
+    def _array(self, tensor: onnx.TensorProto, folder: Path) -> Array:
+        try:
+            return numpy_helper.to_array(tensor, str(folder))
+        except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
+            files = [entry.value for entry in tensor.external_data if entry.key == "location"]
+            where = f"{folder / files[0]}, which is missing or" if files else "it. The file is"
+            raise UsageError(
+                f"{self.path}: cannot read the weight '{tensor.name}' from {where} truncated "
+                f"or damaged. ({error})"
+            ) from None
+
+    def _declared(self, value: onnx.ValueInfoProto) -> DeclaredInput:
+        tensor = value.type.tensor_type
+        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+            raise UsageError(f"{self.path}: the input '{value.name}' is not a tensor of numbers.")
+        dims = tuple(d.dim_value if d.dim_value > 0 else d.dim_param for d in tensor.shape.dim)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+        return DeclaredInput(value.name, dtype, dims if tensor.HasField("shape") else None)
