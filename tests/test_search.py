@@ -193,7 +193,10 @@ def test_a_slow_moment_is_told_from_a_slow_kernel():
     assert yardstick.correct(kernel(1.5e-3), 1.5e-3) == 1.5e-3
     slowdown = 2
     assert yardstick.correct(kernel(1.1e-3), 2.2e-3) == pytest.approx(1.1e-3)
-    assert 1e-3 < yardstick.correct(kernel(0.9e-3), 1.8e-3) < 1.01e-3
+    slowdown = 0.5
+    assert yardstick.correct(kernel(1.2e-3), 0.6e-3) == pytest.approx(1.2e-3)
+    slowdown = 2
+    assert 0.9e-3 < yardstick.correct(kernel(0.9e-3), 1.8e-3) < 1e-3
 
 
 def test_repeats_are_capped_for_a_kernel_of_nanoseconds():

@@ -1,6 +1,8 @@
 """Timing a kernel quickly, on a machine whose speed comes and goes."""
 
 import math
+import statistics
+import time
 from collections.abc import Callable
 
 Timer = Callable[[int], float]
@@ -11,11 +13,12 @@ _TRIAL_SECONDS = 0.012
 _SLOW_SECONDS = 0.2
 _COLD_SECONDS = 0.01
 """A first call that is shorter than this may be mostly page faults and waking threads."""
+_IDLE_SECONDS = 0.05
 _MAX_CALLS = 20_000
 _CLEAR_LOSS = 0.3
 """By this much after one sample, by half as much after two, and so on."""
 _HOPELESS_LOSS = 2.5
-_DRIFT = 1.05
+_DRIFT = 1.03
 
 
 def calls_for(latency: float) -> int:
@@ -31,7 +34,7 @@ def quick_latency(timer: Timer, first: float, rival: float = math.inf, enough: f
     if first > min(_SLOW_SECONDS, max(_COLD_SECONDS, _HOPELESS_LOSS * rival)):
         return first
     best = timer(1)
-    if best > max(_SAMPLE_SECONDS, (1 + _CLEAR_LOSS) * rival):
+    if best > _SAMPLE_SECONDS and not enough < best < (1 + _CLEAR_LOSS) * rival:
         return best
     calls = calls_for(best)
     samples = max(2, round(_TRIAL_SECONDS / max(calls * best, _SAMPLE_SECONDS)))
@@ -43,7 +46,7 @@ def quick_latency(timer: Timer, first: float, rival: float = math.inf, enough: f
 
 
 class Yardstick:
-    """The fastest kernel yet, kept loaded to tell a slow candidate from a slow moment.
+    """The fastest kernel yet, kept loaded to tell a kernel's speed from that of the moment.
 
     On a shared host everything can take twice as long for seconds at a time, which would bury good
     candidates. Only the search sees corrected figures: finalists are timed afresh.
@@ -52,25 +55,36 @@ class Yardstick:
     def __init__(self) -> None:
         self._timer: Timer | None = None
         self._latency = math.inf
+        self._last_used = 0.0
 
     def warm_up(self) -> None:
         """For some milliseconds after other work, such as compiling, any kernel is slow."""
-        if self._latency < _COLD_SECONDS:
+        if self._latency < _COLD_SECONDS and time.monotonic() > self._last_used + _IDLE_SECONDS:
             self._now()
 
     def correct(self, timer: Timer, latency: float) -> float:
-        """`latency`, just measured with `timer`, as it would have been at the best of times."""
-        if self._timer and _DRIFT < latency / self._latency < _HOPELESS_LOSS:
+        """`latency`, just measured with `timer`, on the scale of the fastest kernel's record."""
+        record = self._latency
+        if self._timer and latency < min(_HOPELESS_LOSS * record, _SLOW_SECONDS):
             now = self._now()
-            self._latency = min(self._latency, now)
-            if now > _DRIFT * self._latency:
-                latency = min(latency, quick_latency(timer, latency))
-                if latency > self._latency:  # An estimate never takes the lead by itself.
-                    return max(latency * self._latency / now, self._latency * 1.001)
-        if latency < self._latency:
+            if not record / _DRIFT < now < record * _DRIFT:
+                share = latency / now
+                if share < 1 + _CLEAR_LOSS:
+                    turns = (_sample(timer, now) / _sample(self._timer, now) for _ in range(3))
+                    share = statistics.median(turns)
+                # Part of a win is luck, which must not ratchet the record down.
+                latency = record * share if share > 1 else min(latency, record * math.sqrt(share))
+        if latency < record:
             self._timer, self._latency = timer, latency
+        self._last_used = time.monotonic()
         return latency
 
     def _now(self) -> float:
         assert self._timer is not None
         return quick_latency(self._timer, self._latency, enough=_DRIFT * self._latency)
+
+
+def _sample(timer: Timer, latency: float) -> float:
+    if (calls := calls_for(latency)) > 1:
+        timer(1)  # The other kernel has displaced this one's data from the caches.
+    return timer(calls) / calls
