@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+ROUNDS = 10
 _SETTLE_SECONDS = 0.25  # For the last contender's threads to stop spinning.
 _WARM_SECONDS = 0.1
 _TURN_SECONDS = 0.15
@@ -15,18 +16,27 @@ _SAMPLE_SECONDS = 0.001
 _OUT_OF_THE_RACE = 2.0
 
 
-def race(runs: Sequence[Callable[[], object]], rounds: int = 10) -> list[float]:
+def race(runs: Sequence[Callable[[], object]]) -> list[float]:
     """Each contender's latency: the median of its best turn. They take turns, round after round.
 
     After two rounds, a library that takes twice as long as the fastest library sits out the rest.
-    The first contender is the one that the others are compared with.
+    The first contender is metasched.
     """
     best = [math.inf] * len(runs)
-    for number in range(rounds):
+    for number in range(ROUNDS):
         for position, run in enumerate(runs):
             if number < 2 or position == 0 or best[position] < _OUT_OF_THE_RACE * min(best[1:]):
                 best[position] = min(best[position], _turn(run))
     return best
+
+
+def interleave(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """For contenders that share one thread pool: medians of short turns, in the same noise."""
+    calls = [math.ceil(_SAMPLE_SECONDS / min(_samples(run, 1, _WARM_SECONDS))) for run in runs]
+    turns, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        turns.append([_samples(run, n, 0)[-1] for run, n in zip(runs, calls, strict=True)])
+    return [statistics.median(column) for column in zip(*turns, strict=True)]
 
 
 def _turn(run: Callable[[], object]) -> float:

@@ -109,7 +109,7 @@ def load(folder: Path) -> "metasched.Kernel":
 def latency_of(folder: Path) -> float:
     kernel = load(folder)
     out = metasched.empty(kernel.outputs[0].shape)
-    return timing.race([partial(kernel, *map(random_input, kernel.inputs), out=out)], rounds=3)[0]
+    return timing.interleave([partial(kernel, *map(random_input, kernel.inputs), out=out)], 1)[0]
 
 
 def compare(name: str, folder: Path, scratch: Path) -> list[Run]:
@@ -126,7 +126,7 @@ def compare(name: str, folder: Path, scratch: Path) -> list[Run]:
     for kernel in kernels:
         np.testing.assert_allclose(kernel(*inputs), out, atol=1e-4 * np.abs(out).max())
     calls = [partial(stock_kernel, *inputs, out), *(partial(k, *inputs, out=out) for k in kernels)]
-    for run, latency in zip((stock, *ours), timing.race(calls), strict=True):
+    for run, latency in zip((stock, *ours), timing.interleave(calls, 5), strict=True):
         run.latency = latency
     return [stock, *ours]
 
