@@ -13,13 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 import metasched
 import timing
@@ -48,7 +50,22 @@ class Run:
     """The latency that `tune` reported, over what a fresh process measures."""
 
 
-def tune_stock(workload: "metasched.Workload", folder: Path) -> tuple[Run, Callable[..., object]]:
+@dataclass
+class StockExecutable(metasched.Executable):
+    """So that both sides are called the same way, which is a microsecond of Python."""
+
+    library: Any
+    signature: metasched.Signature
+
+    def prepare(self, constants: Sequence[np.ndarray]) -> Callable[..., object]:
+        packed = [metasched.empty(each.shape, each.dtype) for each in self.signature.packed]
+        if packed:
+            self.library["prepare"](*constants, *packed)
+        kept = [constants[position] for position in self.signature.kept]
+        return partial(self.library["run"], *map(tvm_ffi.from_dlpack, [*kept, *packed]))
+
+
+def tune_stock(workload: "metasched.Workload", folder: Path) -> tuple[Run, metasched.Kernel]:
     import tvm
 
     from metasched import testing
@@ -70,13 +87,10 @@ def tune_stock(workload: "metasched.Workload", folder: Path) -> tuple[Run, Calla
 
     # TVM's own pipeline builds its winner, and its packing of constants is left out of the timing.
     staged = metasched.stage(workload, tvm.ir.load_json(result["winner"]))
-    library, signature = tvm.tirx.build(staged.module, target=target), staged.signature
-    constants = [random_input(argument) for argument in signature.constants]
-    packed = [metasched.empty(argument.shape, argument.dtype) for argument in signature.packed]
-    if packed:
-        library["prepare"](*constants, *packed)
-    bound = map(tvm.runtime.from_dlpack, [*(constants[i] for i in signature.kept), *packed])
-    return Run(result["wall"], history), partial(library["run"], *bound)
+    executable = StockExecutable(tvm.tirx.build(staged.module, target=target), staged.signature)
+    constants = {argument.name: random_input(argument) for argument in staged.signature.constants}
+    kernel = metasched.Kernel("stock", executable, staged.signature, constants)
+    return Run(result["wall"], history), kernel
 
 
 def tune_ours(name: str, folder: Path, seconds: float, seed: int) -> Run:
@@ -122,10 +136,10 @@ def compare(name: str, folder: Path, scratch: Path) -> list[Run]:
     kernels = list(map(load, folders))
     inputs = list(map(random_input, kernels[0].inputs))
     out = metasched.empty(kernels[0].outputs[0].shape)
-    stock_kernel(*inputs, out)
+    stock_kernel(*inputs, out=out)
     for kernel in kernels:
         np.testing.assert_allclose(kernel(*inputs), out, atol=1e-4 * np.abs(out).max())
-    calls = [partial(stock_kernel, *inputs, out), *(partial(k, *inputs, out=out) for k in kernels)]
+    calls = [partial(kernel, *inputs, out=out) for kernel in (stock_kernel, *kernels)]
     for run, latency in zip((stock, *ours), timing.interleave(calls, 5), strict=True):
         run.latency = latency
     return [stock, *ours]
