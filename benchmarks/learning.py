@@ -19,7 +19,7 @@ from metasched.cost.boosted import BoostedTrees
 
 CASES = {
     "matmul-1024": ("matmul:m=1024,n=1024,k=1024", ()),
-    "conv-56": ("conv2d:h=56,w=56,ci=64,co=64,k=3,pad=1", ("w",)),
+    "C2D": ("paper:C2D", ("w",)),
 }
 STRATEGIES = ("random", "evolution-only", "evolution")
 TRIALS = 200
@@ -46,8 +46,8 @@ def compare(name: str, seeds: int, folder: Path) -> list[float]:
     return [statistics.geometric_mean(latencies[start : start + seeds]) for start in starts]
 
 
-def rank_correlation(name: str, seeds: int, folder: Path) -> float:
-    """Trained on one seed's search, and tested on another's random draws that it has not met."""
+def rank_correlation(name: str, teacher: str, seeds: int, folder: Path) -> float:
+    """Trained on one search by the strategy `teacher`, and tested on unseen random draws."""
     workload, target = testing.workload(*CASES[name]), testing.target()
 
     def trials(strategy: str, seed: int) -> list[metasched.Trial]:
@@ -57,7 +57,7 @@ def rank_correlation(name: str, seeds: int, folder: Path) -> float:
 
     correlations = []
     for seed in range(seeds):
-        model, taught = BoostedTrees(), trials("evolution", seed)
+        model, taught = BoostedTrees(), trials(teacher, seed)
         model.update(workload, taught)
         seen = {trial.candidate.fingerprint for trial in taught}
         drawn = trials("random", (seed + 1) % seeds)
@@ -84,8 +84,9 @@ def main() -> None:
             random, *others = compare(name, args.seeds, folder)
             gains.append([random / latency for latency in others])
             cells = " | ".join(f"{t * 1e6:,.0f} ({random / t:.2f}x)" for t in others)
-            correlation = rank_correlation(name, args.seeds, folder)
-            print(f"| {name} | {random * 1e6:,.0f} | {cells} | {correlation:.2f} |", flush=True)
+            ranks = [rank_correlation(name, s, args.seeds, folder) for s in STRATEGIES[::2]]
+            cells += f" | {ranks[0]:.2f}, {ranks[1]:.2f}"
+            print(f"| {name} | {random * 1e6:,.0f} | {cells} |", flush=True)
     means = " | ".join(f"{statistics.geometric_mean(g):.2f}x" for g in zip(*gains, strict=True))
     print(f"| geometric mean | | {means} | |\n\ngoals: 1.15x, and a correlation of 0.7")
 

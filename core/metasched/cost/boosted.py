@@ -47,7 +47,8 @@ class BoostedTrees(CostModel):
             self._fitted_rows = rows
         if self._booster is None or not candidates:
             return np.zeros(len(candidates))
-        return np.asarray(self._booster.inplace_predict(np.stack([c.features for c in candidates])))
+        roots = self._booster.inplace_predict(np.stack([c.features for c in candidates]))
+        return np.asarray(roots * np.abs(roots))
 
     def _fit(self) -> None:
         import xgboost  # A second to import, which commands that do not search should not pay.
@@ -55,7 +56,8 @@ class BoostedTrees(CostModel):
         groups = [samples for samples in self._samples.values() if samples]
         features = np.stack([row for samples in groups for row, _ in samples])
         speeds = [np.array([speed for _, speed in samples]) for samples in groups]
-        labels = np.concatenate([group / (group.max() or 1) for group in speeds])
+        # The root spreads out the slow ones, which would otherwise all look alike.
+        labels = np.sqrt(np.concatenate([group / (group.max() or 1) for group in speeds]))
         keep = _thinned(labels)
         # Telling fast from faster matters more than slow from slower.
         data = xgboost.DMatrix(features[keep], labels[keep], weight=0.25 + labels[keep], nthread=1)

@@ -72,8 +72,8 @@ class Yardstick:
                 if share < 1 + _CLEAR_LOSS:
                     turns = (_sample(timer, now) / _sample(self._timer, now) for _ in range(3))
                     share = statistics.median(turns)
-                # Part of a win is luck, which must not ratchet the record down.
-                latency = record * share if share > 1 else min(latency, record * math.sqrt(share))
+                # An estimate takes the lead only by a hair, or luck would ratchet the record down.
+                latency = record * share if share > 1 else min(latency, record * share**0.05)
         if latency < record:
             self._timer, self._latency = timer, latency
         self._last_used = time.monotonic()
