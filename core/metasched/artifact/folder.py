@@ -26,7 +26,8 @@ from metasched.ir.signature import Signature
 FORMAT = 1
 MANIFEST = "metasched.json"
 
-_CHUNK = 4 << 20
+_CHUNK = 16 << 20
+_BLOCK = 64 << 10  # Each larger read would get fresh pages, which cost more than the hashing.
 
 
 @dataclass(frozen=True)
@@ -140,9 +141,12 @@ def _digest(path: Path) -> str:
     """The SHA-256 of its chunks' SHA-256s, which lets all cores share a model's weights."""
 
     def of_chunk(offset: int) -> bytes:
-        with path.open("rb") as file:
+        digest = hashlib.sha256()
+        with path.open("rb", buffering=0) as file:
             file.seek(offset)
-            return hashlib.sha256(file.read(_CHUNK)).digest()
+            while file.tell() < offset + _CHUNK and (block := file.read(_BLOCK)):
+                digest.update(block)
+        return digest.digest()
 
     with ThreadPoolExecutor(host.cores()) as threads:
         chunks = threads.map(of_chunk, range(0, path.stat().st_size, _CHUNK))

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ LIBRARY = "kernel.so"
 
 _THREADS = "TVM_NUM_THREADS"
 _user_chose_threads = _THREADS in os.environ
+_READ_BYTES = 16 << 20
 _DLPACK_BFLOAT = 4
 _DTYPE_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
 
@@ -69,11 +71,22 @@ def open_linked(
     files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
 ) -> Sequence[Executable]:
     module = _open_library(files, target)
-    # Read and not mapped: NumPy asks for huge pages, which the weights stream faster from.
-    weights = empty(files[WEIGHTS].stat().st_size, "uint8")
-    with files[WEIGHTS].open("rb") as file:
-        file.readinto(weights.data)
+    weights = _read_weights(files[WEIGHTS])
     return [_Entry(module, len(s.outputs), n, weights) for n, s in enumerate(signatures)]
+
+
+def _read_weights(path: Path) -> Array:
+    """Read and not mapped: NumPy asks for huge pages, which weights stream faster from."""
+    weights = empty(path.stat().st_size, "uint8")
+
+    def read(offset: int) -> None:
+        with path.open("rb") as file:
+            file.seek(offset)
+            file.readinto(weights[offset : offset + _READ_BYTES].data)
+
+    with ThreadPoolExecutor(host.cores()) as threads:
+        list(threads.map(read, range(0, weights.size, _READ_BYTES)))
+    return weights
 
 
 def _open_library(files: Mapping[str, Path], target: Mapping[str, Any]) -> Any:

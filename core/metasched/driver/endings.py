@@ -15,6 +15,8 @@ from metasched.search.final import hold_final
 from metasched.search.loop import Search
 from metasched.store.store import Store
 
+_COPIED_BYTES_A_SECOND = 3e8
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -44,10 +46,8 @@ class OperatorEnding(Ending):
     def seconds(self, search: Search) -> float:
         (task,) = search.tasks
         running = 40 * task.best if math.isfinite(task.best) else 0
-        compiling, checking = (
-            3 * self.session.bench.compile_seconds,
-            task.task.workload.nbytes / 3e7,
-        )
+        compiling = 3.5 * self.session.bench.compile_seconds(task.task.workload)
+        checking = task.task.workload.nbytes / 3e7
         return 0.6 + 3.5 * self._final_seconds + compiling + running + checking
 
     def conclude(self, search: Search, output: Path | None) -> Outcome:
@@ -63,15 +63,19 @@ class OperatorEnding(Ending):
 
 
 class ModelEnding(Ending):
-    _PACKED_BYTES_A_SECOND = 1e8
-
     def seconds(self, search: Search) -> float:
-        session, finalists = self.session, finalists_per_task(self.session)
-        builds = len(search.tasks) * (2 + finalists / session.bench.workers.size)
-        packing = (finalists + 5) * session.workshop.weight_bytes / self._PACKED_BYTES_A_SECOND / 2
+        session, bench = self.session, self.session.bench
+        finalists = finalists_per_task(session)
+        # Finalists compile on all cores. The winners then compile again, in one library.
+        compiling = sum(
+            bench.compile_seconds(t.task.workload)
+            * (1.5 + 1.5 * min(finalists, 1 + len(t.state.trials)) / bench.workers.size)
+            for t in search.tasks
+        )
+        packing = (finalists + 5) * session.workshop.weight_bytes / _COPIED_BYTES_A_SECOND
         run = sum(t.task.weight * t.best for t in search.tasks if math.isfinite(t.best))
-        timing = self._final_seconds + TIMING_SECONDS + (4 * finalists + 10) * run
-        return 2 + builds * session.bench.compile_seconds + packing + timing
+        timing = max(self._final_seconds, 5 * finalists * run) + TIMING_SECONDS + 10 * run
+        return 2 + compiling + packing + timing
 
     def conclude(self, search: Search, output: Path | None) -> Outcome:
         session, store, warnings = self.session, self.store, list[str]()

@@ -5,7 +5,6 @@ import itertools
 import math
 import shutil
 import tempfile
-import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -27,6 +26,7 @@ COMPILING = Limits(seconds=30, on_error="compile")
 RUN_SECONDS = 3.0
 """What any run is allowed, beyond what its size calls for."""
 
+_USUAL_COMPILE_SECONDS = 0.2
 _SLOWEST_FLOPS = 5e7
 _SLOWEST_BYTES = 2e7
 
@@ -38,8 +38,7 @@ class Bench:
         self.builder = builder
         self._is_for_model = is_for_model
         self.workers = Pool(server, min(host.cores(), MAX_WORKERS))
-        self.compile_seconds = 0.2
-        """A running mean of how long one candidate takes to build."""
+        self._compile_seconds: dict[str, float] = {}
         self._runner = Pool(server, 1)
         self._scratch = Path(tempfile.mkdtemp(dir=server.scratch))
         self._folders = (self._scratch / str(number) for number in itertools.count())
@@ -71,12 +70,17 @@ class Bench:
         """By position, those that were compiled before the deadline."""
         build = (builder or self.builder).build
         builds = [partial(build, *item, self.new_folder()) for item in work]
-        start = time.monotonic()
         results = dict(sorted(self.workers.completed(builds, COMPILING, deadline)))
-        if results and all(isinstance(result, Built) for result in results.values()):
-            rounds = math.ceil(len(builds) / self.workers.size)
-            self.compile_seconds += ((time.monotonic() - start) / rounds - self.compile_seconds) / 2
+        for position, built in results.items():
+            if isinstance(built, Built):
+                key = work[position][0].key
+                mean = self._compile_seconds.get(key, built.seconds)
+                self._compile_seconds[key] = mean + (built.seconds - mean) / 4
         return results
+
+    def compile_seconds(self, workload: Workload) -> float:
+        """A running mean of how long one of its candidates takes to build."""
+        return self._compile_seconds.get(workload.key, _USUAL_COMPILE_SECONDS)
 
     def check(self, workload: Workload, built: Built) -> Failure | None:
         """Check what `checker` built against the unscheduled program."""

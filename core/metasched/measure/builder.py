@@ -1,6 +1,7 @@
 """Turning a trace into files that can be run, and calling those on a full set of arguments."""
 
 import hashlib
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -23,6 +24,8 @@ class Built:
     signature: Signature
     error: float = 0.0
     """The relative error that the program's rewrites declared."""
+    seconds: float = 0.0
+    """How long the back end took."""
 
     @property
     def files(self) -> dict[str, Path]:
@@ -58,8 +61,9 @@ class Builder:
 
     def write(self, staged: Staged, folder: Path, error: float = 0.0) -> Built:
         folder.mkdir(parents=True)
+        start = time.monotonic()
         self.backend.build(staged, self.target, folder)
-        return Built(folder, staged.signature, error)
+        return Built(folder, staged.signature, error, time.monotonic() - start)
 
     def open(self, built: Built) -> Executable:
         return self.backend.open(built.files, built.signature, asdict(self.target))
