@@ -55,8 +55,12 @@ class CpuBackend(Backend):
         module = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in runs.items()})
         with tempfile.TemporaryDirectory() as scratch:
             kernel_object, tables = Path(scratch, "kernel.o"), Path(scratch, "entries.c")
-            lower(module, _cpu(target), is_trusting=True).write_to_file(str(kernel_object))
-            tables.write_text(render([staged.signature for staged in kernels], entries))
+            lower(module, _cpu(target), is_trusting=True, in_chunks=True).write_to_file(
+                str(kernel_object)
+            )
+            tables.write_text(
+                render([staged.signature for staged in kernels], entries, target.threads)
+            )
             linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine, tables)
 
     def open_linked(

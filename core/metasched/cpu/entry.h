@@ -1,4 +1,5 @@
-/* What runs a linked model. entries.py writes the tables that follow this file. */
+/* What runs a linked model. entries.py writes the tables that follow this file, and puts
+ * stealing.h before it. */
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -97,6 +98,7 @@ static int run_model(const Entry *entries, size_t scratch_bytes, const TVMFFIAny
       return fail("TypeError", "an argument is not a contiguous array of the right shape and type");
   char *scratch = take_scratch(scratch_bytes);
   if (!scratch) return fail("MemoryError", "no memory for the model's intermediate values");
+  enable_stealing();
   int status = 0;
   for (int i = 0; !status && i < entry->step_count; i++)
     status = run_step(&entry->steps[i], arguments, as_tensor(&args[1])->data, scratch);

@@ -7,6 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from metasched.cpu.chunks import cut_into_chunks
 from metasched.cpu.masks import mask_guarded_lanes
 from metasched.cpu.prefetch import insert_prefetches
 from metasched.cpu.targets import for_llvm
@@ -16,11 +17,15 @@ from metasched.ir.target import CpuTarget
 _STACK_BYTES = 32 << 10
 
 
-def lower(module: ir.IRModule, target: CpuTarget, is_trusting: bool = False) -> tvm.runtime.Module:
+def lower(
+    module: ir.IRModule, target: CpuTarget, is_trusting: bool = False, *, in_chunks: bool = False
+) -> tvm.runtime.Module:
     llvm = for_llvm(target)
     module = ir.IRModule({name: _unaligned(func) for name, func in module.functions.items()})
     module = tirx.transform.BindTarget(llvm.with_host(llvm))(module)
     module = _pipeline()(module)
+    if in_chunks:
+        module = tirx.transform.Apply(lambda func: cut_into_chunks(func, target.threads))(module)
     if is_trusting:
         module = tirx.transform.SkipAssert()(module)
     return tvm.get_global_func("target.build.llvm")(module, llvm)

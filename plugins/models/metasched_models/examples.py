@@ -9,6 +9,7 @@ from metasched import Argument, Array, UsageError
 
 from .graph import Broadcast, Input, Map, Node, Reshape, Take, Transpose, in_order
 from .shapes import fits
+from .source import Source
 
 _PADDED_SHARE = 0.25
 
@@ -36,17 +37,37 @@ def _origin(indices: Node) -> str | None:
     return indices.op.name if isinstance(indices.op, Input) else None
 
 
-def example_inputs(
-    inputs: Sequence[Argument], samples: Mapping[str, Array] | None
-) -> list[dict[str, Array]]:
-    """The user's, if they are of these shapes. Otherwise two sets, drawn at random."""
-    if samples is not None and fits(inputs, samples):
-        return [{argument.name: _given(argument, samples[argument.name]) for argument in inputs}]
+def make_examples(
+    source: Source,
+    inputs: Sequence[Argument],
+    outputs: Sequence[Argument],
+    samples: Mapping[str, Array] | None,
+) -> tuple[dict[str, Array], ...]:
+    """From the user's inputs, if they are of these shapes. Otherwise two, drawn at random."""
     rng = np.random.default_rng(0)
-    return [
-        {a.name: np.asarray(_drawn(a, rng, padding)).astype(a.dtype) for a in inputs}
-        for padding in (0, _PADDED_SHARE)
-    ]
+
+    def completed(values: dict[str, Array]) -> dict[str, Array]:
+        return values | {a.name: x for a, x in zip(outputs, source.run(values), strict=True)}
+
+    def drawn(padding: float) -> dict[str, Array]:
+        for is_positive in (False, True):  # A root or a logarithm needs the second try.
+            values = {a.name: _drawn(a, rng, padding, is_positive).astype(a.dtype) for a in inputs}
+            example = completed(values)
+            if not any(np.isnan(example[output.name]).any() for output in outputs):
+                break
+        return example
+
+    if samples is not None and fits(inputs, samples):
+        examples = [completed({a.name: _given(a, samples[a.name]) for a in inputs})]
+    else:
+        examples = [drawn(0), drawn(_PADDED_SHARE)]
+    for output in outputs:
+        if all(np.isnan(example[output.name]).all() for example in examples):
+            raise UsageError(
+                f"{source.path} gives only NaN for '{output.name}', so it cannot be checked. "
+                "Give inputs that suit it with --sample-inputs."
+            )
+    return tuple(examples)
 
 
 def _given(argument: Argument, value: Array) -> Array:
@@ -61,12 +82,14 @@ def _given(argument: Argument, value: Array) -> Array:
     return value.astype(argument.dtype, order="C")
 
 
-def _drawn(argument: Argument, rng: np.random.Generator, padding: float) -> Array:
+def _drawn(
+    argument: Argument, rng: np.random.Generator, padding: float, is_positive: bool
+) -> Array:
     shape = argument.shape
     if argument.index_limit is not None:
         return rng.integers(min(argument.index_limit, np.iinfo(argument.dtype).max), size=shape)
     if "float" in argument.dtype:
-        return rng.standard_normal(shape)
+        return rng.uniform(0.05, 0.95, shape) if is_positive else rng.standard_normal(shape)
     if argument.dtype in ("uint8", "int8"):  # Pixels, most likely.
         return rng.integers(256, size=shape)
     # Other integers are most likely a mask, which is valid if it only leaves out a tail.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from metasched import Argument, Model, ModelOptions, Program, UsageError, Variant
 
-from .examples import example_inputs, with_index_limits
+from .examples import make_examples, with_index_limits
 from .extraction import Extraction
 from .folding import fold_scales
 from .graph import Node, in_order
@@ -28,12 +28,8 @@ def to_program(source: Source, options: ModelOptions) -> Program:
         tolerance = max(tolerance, _tolerance(optimised))
     variants = []
     for inputs, results, calls in graphs:
-        names = [result.name for result in results]
-        examples = [
-            values | dict(zip(names, source.run(values), strict=True))
-            for values in example_inputs(inputs, options.samples)
-        ]
-        variants.append(Variant((*inputs, *results), calls, tuple(examples)))
+        examples = make_examples(source, inputs, results, options.samples)
+        variants.append(Variant((*inputs, *results), calls, examples))
     model = Model(tuple(variants), extraction.weights, source.framework, tolerance)
     return Program(source.path.name, extraction.tasks, model)
 

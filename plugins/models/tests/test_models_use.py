@@ -152,6 +152,7 @@ def test_the_flags_offered_for_dynamic_dimensions_are_complete(cli):
         ("unsupported.onnx", "NonZero in node 'NonZero_v0': the operator is not supported"),
         ("fused.onnx", "com.microsoft.FastGelu in node 'FastGelu_v0'"),
         ("dynamic.onnx", "Reshape in node 'Reshape_v0': a size, axis or weight that depends"),
+        ("undefined.onnx", "gives only NaN"),
         ("truncated.onnx", "is truncated, or is not an ONNX model"),
         ("absent.onnx", "there is no such file"),
         ("no_data.onnx --input ids=1x8", "weights.data, which is missing or truncated"),
@@ -174,6 +175,7 @@ def test_bad_input(cli, arguments, message):
     np.savez("eight.npz", **tokens(8))
     for name, make in {
         "unsupported": lambda g, x: g.NonZero(x),
+        "undefined": lambda g, x: g.Sqrt(g.Sub(x, 100.0)),
         "fused": lambda g, x: g.FastGelu(x, domain="com.microsoft"),
         "dynamic": lambda g, x: g.Reshape(x, g.input("shape", [2], "int64")),
     }.items():
