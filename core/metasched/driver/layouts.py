@@ -74,4 +74,7 @@ def _alternatives(
 def _packed_shapes(
     builder: Builder, workload: Workload, candidate: Candidate
 ) -> list[tuple[int, ...]]:
-    return [argument.shape for argument in builder.stage(workload, candidate).signature.packed]
+    """Of the main weight. What is far smaller may as well be stored for each shape."""
+    signature = builder.stage(workload, candidate).signature
+    largest = max(constant.nbytes for constant in signature.constants)
+    return [packed.shape for packed in signature.packed if 4 * packed.nbytes > largest]

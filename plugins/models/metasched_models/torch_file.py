@@ -1,7 +1,10 @@
 """A program saved by torch.export. PyTorch translates it to ONNX, and judges what it gives."""
 
 import contextlib
+import importlib
 import logging
+import re
+import sys
 import tempfile
 import warnings
 import zipfile
@@ -25,7 +28,8 @@ class TorchFile(Source):
     def __init__(self, path: Path, exported: Any) -> None:
         self._module = exported.module()
         self._structure = exported.call_spec.in_spec
-        self._leaves = pytree.tree_leaves(exported.example_inputs)
+        specs = exported.graph_signature.input_specs
+        self._leaves = [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
         with tempfile.TemporaryDirectory() as folder:
             translated = Path(folder, "model.onnx")
             _translate(path, exported).save(translated, external_data=True)
@@ -35,16 +39,11 @@ class TorchFile(Source):
     def read(cls, path: Path) -> "TorchFile":
         if not zipfile.is_zipfile(path):
             raise UsageError(f"{path} is truncated, or was not written by torch.export.save.")
-        with _quiet():
-            try:
-                exported = torch.export.load(path)
-            except Exception as error:
-                raise UsageError(f"PyTorch cannot load {path}: {_cause(error)}") from None
-            return cls(path, exported)
+        return cls(path, _load(path))
 
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
         tensors = (torch.from_numpy(np.array(inputs[declared.name])) for declared in self.inputs)
-        leaves = [next(tensors) if torch.is_tensor(leaf) else leaf for leaf in self._leaves]
+        leaves = [leaf.value if hasattr(leaf, "value") else next(tensors) for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         try:
             with torch.no_grad():
@@ -57,9 +56,25 @@ class TorchFile(Source):
         return [result.numpy() for result in results if torch.is_tensor(result)]
 
 
+def _load(path: Path) -> Any:
+    with _silenced() as logged:
+        try:
+            return torch.export.load(path)
+        except Exception as error:  # It only logs the cause.
+            reason = _cause(next((r.exc_info[1] for r in logged if r.exc_info), None) or error)
+    # A class that the model takes or gives, as those of transformers do, registers on import.
+    wanted = re.search(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered", reason)
+    if wanted and wanted[1] not in sys.modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(wanted[1])
+            return _load(path)
+    raise UsageError(f"PyTorch cannot load {path}: {reason}")
+
+
 def _translate(path: Path, exported: Any) -> Any:
     try:
-        return torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
+        with _silenced():
+            return torch.onnx.export(exported, dynamo=True, optimize=False, verbose=False)
     except Exception as error:
         raise UsageError(f"{path} holds what is not supported. {_cause(error)}") from None
 
@@ -74,12 +89,17 @@ def _cause(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+def _silenced() -> Iterator[list[logging.LogRecord]]:
+    """Gives what PyTorch logs meanwhile, in place of printing it."""
+    logged: list[logging.LogRecord] = []
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("torch")]
+    handlers = {handler for name in names for handler in logging.getLogger(name).handlers}
+    for handler in handlers:
+        handler.addFilter(logged.append)  # type: ignore[arg-type]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            yield
+            yield logged
     finally:
-        logging.disable(before)
+        for handler in handlers:
+            handler.removeFilter(logged.append)  # type: ignore[arg-type]
