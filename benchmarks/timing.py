@@ -16,14 +16,14 @@ _SAMPLE_SECONDS = 0.001
 _OUT_OF_THE_RACE = 2.0
 
 
-def race(runs: Sequence[Callable[[], object]]) -> list[float]:
+def race(runs: Sequence[Callable[[], object]], rounds: int = ROUNDS) -> list[float]:
     """Each contender's latency: the median of its best turn. They take turns, round after round.
 
     After two rounds, a library that takes twice as long as the fastest library sits out the rest.
     The first contender is metasched.
     """
     best = [math.inf] * len(runs)
-    for number in range(ROUNDS):
+    for number in range(rounds):
         for position, run in enumerate(runs):
             if number < 2 or position == 0 or best[position] < _OUT_OF_THE_RACE * min(best[1:]):
                 best[position] = min(best[position], _turn(run))

@@ -1,6 +1,6 @@
 """Whole models against ONNX Runtime and PyTorch: batch 1, float32, all cores, timed in one run.
 
-    python benchmarks/versus_runtimes.py [MODEL...] [--time 600] [--work DIR]
+    python benchmarks/versus_runtimes.py [MODEL...] [--time 600] [--rounds 30] [--work DIR]
 
 Each model is built with no tuning and then tuned, from an empty store. `--time 0` only builds.
 """
@@ -75,7 +75,7 @@ def peers(entry: Entry, path: Path) -> list[Callable[[], object]]:
     return [lambda: session.run(None, arrays)[0], partial(module, *tensors)]
 
 
-def benchmark(name: str, seconds: float, work: Path) -> bool:
+def benchmark(name: str, seconds: float, rounds: int, work: Path) -> bool:
     """Prints the model's row, and says whether it met its targets."""
     entry, arrays = MODELS[name], MODELS[name].arrays()
     path = entry.onnx(work / f"{name}.onnx")
@@ -95,7 +95,7 @@ def benchmark(name: str, seconds: float, work: Path) -> bool:
         np.abs(np.asarray(run()) - expected).max() / np.ptp(expected) for run in ours + theirs
     ]
     assert max(errors) < TOLERANCE, f"{name}: outputs differ by {max(errors):.1e} of their range"
-    *latencies, runtime, pytorch = timing.race(ours + theirs)
+    *latencies, runtime, pytorch = timing.race(ours + theirs, rounds)
 
     built, *tuned = ([_ms(latency), f"{runtime / latency:.2f}"] for latency in latencies)
     cells = [name, _ms(runtime), _ms(pytorch), *built, f"{jobs[0].seconds:.0f} s"]
@@ -114,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--time", type=float, default=600, help="seconds of tuning for each")
+    parser.add_argument("--rounds", type=int, default=30, help="of timing, in turns")
     parser.add_argument("--work", type=Path, help="keep the models and the artifacts here")
     options = parser.parse_args()
     if unknown := set(options.models) - MODELS.keys():
@@ -123,7 +124,9 @@ def main() -> None:
     print(f"| {_COLUMNS} |\n{'|---' * (_COLUMNS.count('|') + 1)}|")
     with tempfile.TemporaryDirectory() as scratch:
         work = options.work or Path(scratch)
-        if short := [name for name in names if not benchmark(name, options.time, work)]:
+        if short := [
+            name for name in names if not benchmark(name, options.time, options.rounds, work)
+        ]:
             sys.exit(f"short of a target: {', '.join(short)}")
 
 
