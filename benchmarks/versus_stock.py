@@ -88,14 +88,13 @@ def tune_stock(workload: "metasched.Workload", folder: Path) -> tuple[Run, metas
     # TVM's own pipeline builds its winner, and its packing of constants is left out of the timing.
     staged = metasched.stage(workload, tvm.ir.load_json(result["winner"]))
     executable = StockExecutable(tvm.tirx.build(staged.module, target=target), staged.signature)
-    constants = {argument.name: random_input(argument) for argument in staged.signature.constants}
-    kernel = metasched.Kernel("stock", executable, staged.signature, constants)
+    kernel = metasched.Kernel("stock", executable, staged.signature, random_constants(workload))
     return Run(result["wall"], history), kernel
 
 
-def tune_ours(name: str, folder: Path, seconds: float, seed: int) -> Run:
-    workload, constants = CASES[name]
-    command = [sys.executable, "-m", "metasched", "tune", workload, "-o", folder, "--json"]
+def tune_ours(workload: "metasched.Workload", folder: Path, seconds: float, seed: int) -> Run:
+    constants = random_constants(workload)
+    command = [sys.executable, "-m", "metasched", "tune", workload.name, "-o", folder, "--json"]
     command += ["--time", f"{seconds}s", "--seed", str(seed), "--db", folder / "records.db"]
     command += [f"--const={constant}" for constant in constants]
     start = time.monotonic()
@@ -105,7 +104,8 @@ def tune_ours(name: str, folder: Path, seconds: float, seed: int) -> Run:
         query = "SELECT (count(*) - 1) / (max(created) - min(created)) FROM trials"
         [(run.rate,)] = store.execute(f"{query} WHERE fingerprint != 'untuned'")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        run.reported_share = report["latency_s"] / fresh.submit(latency_of, folder).result()
+        latency = fresh.submit(latency_of, folder, constants).result()
+    run.reported_share = report["latency_s"] / latency
     return run
 
 
@@ -114,14 +114,12 @@ def random_input(argument: "metasched.Argument") -> np.ndarray:
     return metasched.aligned(rng.standard_normal(argument.shape, np.float32))
 
 
-def load(folder: Path) -> "metasched.Kernel":
-    signature = json.loads((folder / "metasched.json").read_text())["signature"]
-    constants = metasched.Signature.from_json(signature).constants
-    return metasched.load(folder, {argument.name: random_input(argument) for argument in constants})
+def random_constants(workload: "metasched.Workload") -> dict[str, np.ndarray]:
+    return {a.name: random_input(a) for a in workload.arguments if a.kind == "constant"}
 
 
-def latency_of(folder: Path) -> float:
-    kernel = load(folder)
+def latency_of(folder: Path, constants: dict[str, np.ndarray]) -> float:
+    kernel = metasched.load(folder, constants)
     out = metasched.empty(kernel.outputs[0].shape)
     return timing.interleave([partial(kernel, *map(random_input, kernel.inputs), out=out)], 1)[0]
 
@@ -130,10 +128,11 @@ def compare(name: str, folder: Path, scratch: Path) -> list[Run]:
     """Stock's run, and then ours."""
     from metasched import testing
 
-    stock, stock_kernel = tune_stock(testing.workload(*CASES[name]), folder / "stock")
+    workload = testing.workload(*CASES[name])
+    stock, stock_kernel = tune_stock(workload, folder / "stock")
     folders = [scratch / f"{name}-{seed}" for seed in range(SEEDS)]
-    ours = [tune_ours(name, path, SHARE * stock.wall, seed) for seed, path in enumerate(folders)]
-    kernels = list(map(load, folders))
+    ours = [tune_ours(workload, path, SHARE * stock.wall, n) for n, path in enumerate(folders)]
+    kernels = [metasched.load(path, random_constants(workload)) for path in folders]
     inputs = list(map(random_input, kernels[0].inputs))
     out = metasched.empty(kernels[0].outputs[0].shape)
     stock_kernel(*inputs, out=out)
