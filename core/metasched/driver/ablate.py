@@ -6,18 +6,22 @@ import time as clock
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from typing_extensions import Unpack
 
 from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
-from metasched.driver.tune import Progress, check_budget, tune
+from metasched.driver.tune import Progress, TuneResult, check_budget, tune
 from metasched.errors import MetaschedError, UsageError, unknown
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate
 from metasched.measure.deadline import Deadline
+from metasched.measure.measurer import LocalMeasurer
 from metasched.search.proposer import Proposer
 from metasched.space.space import Space
 
 TRIALS = 32
+_RACE_SECONDS = 5.0
+_WORTH_RACING = 20
 _PROBES = [Recipe(), *(Recipe(seed, explore=1.0, wide=True) for seed in range(7))]
 
 
@@ -59,17 +63,17 @@ def ablate(
     `on_step` hears of each rule whose step is about to be tuned.
     """
     check_budget(time, trials)
-    end = clock.monotonic() + (time or math.inf)
+    race_seconds = min(_RACE_SECONDS, 0.05 * (time or math.inf))
+    end = clock.monotonic() + (time or math.inf) - 2 * race_seconds
     with open_session(workload, settings) as session:
         spaces = _growing(session.space, order)
         active = _active(session, spaces)
-        steps = {rule: AblationStep(rule, applies=rule in active) for rule in spaces}
-        before = None
+        results: dict[str | None, TuneResult] = {}
         for done, rule in enumerate(active):
             on_step(rule)
             settings["space"] = spaces[rule]
             try:
-                result = tune(
+                results[rule] = tune(
                     session.program,
                     time=time and max(0.1, (end - clock.monotonic()) / (len(active) - done)),
                     trials=TRIALS if time is None and trials is None else trials,
@@ -79,13 +83,33 @@ def ablate(
                     **settings,
                 )
             except MetaschedError as error:
+                # Where no program of this step runs, those of a later one may.
                 if isinstance(error, UsageError) or rule == active[-1]:
                     raise
-                continue  # No program of this step runs, but those of a later one may.
-            gain, count = before and before / result.latency_s, result.trials + result.reused
-            steps[rule] = AblationStep(rule, True, result.latency_s, result.gflops, gain, count)
-            before = result.latency_s
-        return list(steps.values())
+        latencies = _timed_together(session, results, race_seconds)
+
+    steps, before = {rule: AblationStep(rule, applies=rule in active) for rule in spaces}, None
+    for rule, result in results.items():
+        latency, count = latencies[rule], result.trials + result.reused
+        gflops = result.gflops * result.latency_s / latency
+        steps[rule] = AblationStep(rule, True, latency, gflops, before and before / latency, count)
+        before = latency
+    return list(steps.values())
+
+
+def _timed_together(
+    session: Session, results: dict[str | None, TuneResult], seconds: float
+) -> dict[str | None, float]:
+    """An operator's winners are timed again in turns, or a slow spell would pass for a loss."""
+    latencies = {rule: result.latency_s for rule, result in results.items()}
+    if session.program.model is None:
+        limit = _WORTH_RACING * min(latencies.values())
+        rules = [rule for rule, latency in latencies.items() if latency < limit]
+        winners = [Candidate.of(results[rule].traces[0], "", np.zeros(0)) for rule in rules]
+        workload = session.program.tasks[0].workload
+        outcomes = LocalMeasurer(session.bench).race(workload, winners, seconds)
+        latencies |= {r: t for r, t in zip(rules, outcomes, strict=True) if isinstance(t, float)}
+    return latencies
 
 
 def _growing(space: Space, order: Sequence[str]) -> dict[str | None, Space]:
