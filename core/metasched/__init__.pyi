@@ -39,7 +39,9 @@ from .ir.exprs import substitute as substitute
 from .ir.linkage import Entry as Entry
 from .ir.model import Bound as Bound
 from .ir.model import Call as Call
+from .ir.model import Guide as Guide
 from .ir.model import Model as Model
+from .ir.model import Rounded as Rounded
 from .ir.model import Variant as Variant
 from .ir.program import Program as Program
 from .ir.program import Task as Task
@@ -70,6 +72,7 @@ from .language.trace import Trace as Trace
 from .language.trial import Candidate as Candidate
 from .language.trial import Failure as Failure
 from .language.trial import Trial as Trial
+from .measure.agreement import relative_error as relative_error
 from .measure.bench import Bench as Bench
 from .measure.compare import Tolerance as Tolerance
 from .measure.deadline import Deadline as Deadline

@@ -110,6 +110,12 @@ shared = _all_of(
         metavar="FILE.npz",
         help="Check a model on these inputs.  [default: generated ones]",
     ),
+    click.option(
+        "--precision",
+        type=click.Choice(["fp32", "bf16"]),
+        default="fp32",
+        help="bf16 gives a model's matmuls and convolutions bfloat16 operands.  [default: fp32]",
+    ),
     plugin,
     disable_plugin,
     db,

@@ -55,13 +55,13 @@ def tune(as_json: bool, **arguments: Any) -> int:
     if as_json:
         options.print_json({key: value for key, value in vars(result).items() if key != "traces"})
     else:
-        click.echo(_summary(result))
+        click.echo(_summary(result, arguments["precision"]))
     return status
 
 
-def _summary(result: TuneResult) -> str:
+def _summary(result: TuneResult, precision: str) -> str:
     lines = [f"latency   {format_speed(result.latency_s, result.gflops)}"]
-    lines += _model_lines(result)
+    lines += _model_lines(result, precision)
     if untuned := result.untuned_latency_s:
         lines.append(
             f"untuned   {format_seconds(untuned)} ({untuned / result.latency_s:.1f}x slower)"
@@ -91,17 +91,19 @@ def build(as_json: bool, **arguments: Any) -> None:
         return
     lines = [f"schedule  from the {', '.join(sorted(set(result.sources)))}"]
     lines += [f"latency   {format_seconds(result.latency_s)}"] if result.latency_s else []
-    lines += [*_model_lines(result), f"checked   on {result.checked_on}"]
+    lines += [*_model_lines(result, arguments["precision"]), f"checked   on {result.checked_on}"]
     click.echo("\n".join([*lines, f"artifact  {result.artifact}"]))
 
 
-def _model_lines(result: TuneResult | BuildResult) -> list[str]:
+def _model_lines(result: TuneResult | BuildResult, precision: str) -> list[str]:
     shapes = result.shape_latencies_s if len(result.shape_latencies_s) > 1 else {}
     lines = [
         f"          {format_seconds(seconds)} for {shape}" for shape, seconds in shapes.items()
     ]
     if result.relative_error is not None:
-        lines.append(f"error     {result.relative_error:.1e} of the range, against its framework")
+        reference = "its framework" + " in fp32" * (precision != "fp32")
+        lines.append(f"error     {result.relative_error:.1e} of the range, against {reference}")
+        lines.append(f"cosine    {result.cosine_similarity:.6f}")
     return lines
 
 

@@ -23,6 +23,8 @@ class BuildResult:
     """A model's, for each of its shapes."""
     relative_error: float | None
     """How far a model is from its source framework, as a share of an output's range."""
+    cosine_similarity: float | None
+    """The least of any of a model's outputs to its source framework's."""
     checked_on: str
     """The target itself, or where that cannot run here, the stand-in that the check ran on."""
     warnings: list[str]
@@ -48,6 +50,7 @@ def build(
             latency_s=exported.latency,
             shape_latencies_s=exported.latencies,
             relative_error=exported.error,
+            cosine_similarity=exported.cosine,
             checked_on=str(session.bench.checker.target),
             warnings=warnings,
         )

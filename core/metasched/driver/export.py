@@ -40,6 +40,8 @@ class Exported:
     """A model's, for each of its shapes."""
     error: float | None = None
     """How far a model is from its source framework, as a share of an output's range."""
+    cosine: float | None = None
+    """The least of any of a model's outputs to its source framework's."""
 
 
 def export(
@@ -57,7 +59,8 @@ def export(
         files, signatures = linked.files, [Signature(v.arguments) for v in model.variants]
         timed = zip(model.variants, linked.verdict.latencies, strict=False)
         latencies = {variant.label: seconds for variant, seconds in timed}
-        result = Exported(sum(latencies.values()) or latency, latencies, linked.verdict.error)
+        error, cosine = linked.verdict.error, linked.verdict.cosine
+        result = Exported(sum(latencies.values()) or latency, latencies, error, cosine)
     if output is not None:
         _write(session, winners, output, files, signatures, result)
     return result

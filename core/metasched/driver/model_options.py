@@ -1,26 +1,31 @@
-"""Checking what a user says of a model's inputs."""
+"""Checking what a user says of a model's inputs and precision."""
 
 import numbers
 import os
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from metasched.errors import UsageError
+from metasched.errors import UsageError, unknown
 from metasched.ir.signature import Array
-from metasched.plugins.reader import ModelOptions
+from metasched.plugins.reader import ModelOptions, Precision
 
 
 def model_options(
-    shapes: Mapping[str, Any], samples: str | os.PathLike[str] | Mapping[str, Any] | None
+    shapes: Mapping[str, Any],
+    samples: str | os.PathLike[str] | Mapping[str, Any] | None,
+    precision: Precision,
 ) -> ModelOptions:
+    if precision not in get_args(Precision):
+        raise UsageError(unknown("precision", str(precision), get_args(Precision)))
     if isinstance(samples, Mapping):
         samples = {name: np.asarray(value) for name, value in samples.items()}
     elif samples is not None:
         samples = _read_samples(samples)
-    return ModelOptions({name: _shapes(name, given) for name, given in shapes.items()}, samples)
+    checked = {name: _shapes(name, given) for name, given in shapes.items()}
+    return ModelOptions(checked, samples, precision)
 
 
 def _shapes(name: str, given: Any) -> tuple[tuple[int, ...], ...]:

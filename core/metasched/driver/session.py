@@ -21,7 +21,7 @@ from metasched.measure.builder import Builder
 from metasched.measure.forkserver import ForkServer
 from metasched.measure.workshop import Workshop
 from metasched.plugins.backend import Backend
-from metasched.plugins.reader import ModelReader, Reader
+from metasched.plugins.reader import ModelReader, Precision, Reader
 from metasched.plugins.registry import Registry
 from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
@@ -47,6 +47,8 @@ class Settings(TypedDict, total=False):
     """For a model's inputs: a shape, or several to build it for."""
     sample_inputs: PathLike | Mapping[str, Array] | None
     """What to check a model on: arrays by name, or an .npz file of them."""
+    precision: Precision
+    """With `bf16`, a model's contractions take bfloat16 operands. By default `fp32`."""
     plugins: Iterable[PathLike]
     """Python files to load as plugins. With no `space`, their rules join the default one."""
     disable_plugins: Iterable[str]
@@ -97,11 +99,12 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
     constants = settings.get("constants", ())
     names = (constants,) if isinstance(constants, str) else tuple(constants)
     shapes, samples = settings.get("inputs") or {}, settings.get("sample_inputs")
+    options = model_options(shapes, samples, settings.get("precision", "fp32"))
     if isinstance(workload, os.PathLike):
         workload = os.fspath(workload)
     reader = _reader(workload, registry) if isinstance(workload, str) else None
     if isinstance(reader, ModelReader) and not names:
-        return reader.read_model(str(workload), model_options(shapes, samples))
+        return reader.read_model(str(workload), options)
     if reader is not None:
         program = reader.read(str(workload), names)
     elif isinstance(workload, Program):
@@ -112,6 +115,11 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
         program = Program.of(Workload.of(workload, constants=names))
     if shapes or samples is not None:
         raise UsageError(f"--input and --sample-inputs are for model files, not {program.name}.")
+    if options.precision != "fp32":
+        raise UsageError(
+            f"--precision is for model files, not {program.name}. An operator's types are its "
+            "own, as in matmul:m=1024,n=1024,k=1024,dtype=bfloat16."
+        )
     return program
 
 

@@ -70,6 +70,8 @@ class TuneResult:
     """A model's, for each of its shapes."""
     relative_error: float | None = None
     """How far a model is from its source framework, as a share of an output's range."""
+    cosine_similarity: float | None = None
+    """The least of any of a model's outputs to its source framework's."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -210,6 +212,7 @@ def _result(search: Search, outcome: Outcome, watch: _Watch, artifact: Path | No
         error=errors[0] if is_hopeless else None,
         shape_latencies_s=outcome.exported.latencies,
         relative_error=outcome.exported.error,
+        cosine_similarity=outcome.exported.cosine,
         warnings=outcome.warnings + ([] if is_hopeless else errors),
     )
 

@@ -29,6 +29,31 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
+class Rounded:
+    """A kernel's result that is rounded to integers or to short floats."""
+
+    maker: str
+    """For the error message."""
+    value: Array
+    """The reference's."""
+    low: Array
+    high: Array
+    """What may be right as well. They differ from `value` only next to a tie."""
+
+
+@dataclass(frozen=True, eq=False)
+class Guide:
+    """What an example gives, if every kernel reads the reference's rounded values.
+
+    Left to themselves, two right programs round a few ties apart, and drift further at each layer.
+    """
+
+    rounded: Mapping[str, Rounded]
+    """By their names in the calls."""
+    outputs: Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """The model for one shape of its inputs."""
 
@@ -37,6 +62,8 @@ class Variant:
     calls: tuple[Call, ...]
     examples: tuple[Mapping[str, Array], ...]
     """Values of all the arguments. The outputs are the source framework's."""
+    guides: tuple[Guide, ...] = ()
+    """One for each example, if the model rounds."""
 
     @property
     def label(self) -> str:

@@ -49,14 +49,17 @@ def pack_weights(
     executables = [builder.open(built) for built in kernels]
     signatures = [built.signature for built in kernels]
     offsets: dict[bytes, int] = {}
+    done: dict[tuple[int, tuple[str, ...]], list[int]] = {}
 
     def prepared(call: Call, file: BinaryIO) -> list[int]:
-        signature = signatures[call.task]
-        constants = weights.constants(call, signature)
-        packed = executables[call.task].pack(constants) if signature.packed else []
-        return [
-            _append(file, x, offsets) for x in (*(constants[n] for n in signature.kept), *packed)
-        ]
+        key = call.task, tuple(name for name in call.operands if name in weights.paths)
+        if key not in done:
+            signature = signatures[call.task]
+            constants = weights.constants(call, signature)
+            packed = executables[call.task].pack(constants) if signature.packed else []
+            arrays = (*(constants[n] for n in signature.kept), *packed)
+            done[key] = [_append(file, array, offsets) for array in arrays]
+        return done[key]
 
     with path.open("wb") as file:
         places = [[prepared(call, file) for call in variant.calls] for variant in variants]

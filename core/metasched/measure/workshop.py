@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from metasched.ir.program import Program
 from metasched.language.trial import Candidate, Failure
-from metasched.measure import linking, stepwise, whole
+from metasched.measure import linking, probes, stepwise, whole
 from metasched.measure.bench import COMPILING, Bench
 from metasched.measure.builder import Built
 from metasched.measure.deadline import Deadline
@@ -54,7 +54,7 @@ class Workshop:
                 return built
             kernels.append(built)
         checker, weights = bench.checker, bench.new_folder()
-        variants = [dataclasses.replace(variant, examples=()) for variant in self._model.variants]
+        variants = probes.entries(self._model)
         entries = self._alone(
             partial(linking.pack_weights, checker, variants, kernels, self._weights, weights)
         )

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from metasched.errors import UsageError
 from metasched.ir.program import Program
 from metasched.ir.signature import Array
+
+Precision = Literal["fp32", "bf16"]
 
 
 class Reader(ABC):
@@ -32,6 +34,8 @@ class ModelOptions:
     """For some inputs, the shape or shapes to build the model for."""
     samples: Mapping[str, Array] | None = None
     """Inputs to check it on. Without them, the reader makes some up."""
+    precision: Precision = "fp32"
+    """With bf16, float32 contractions take bfloat16 operands. With fp32, nothing changes."""
 
 
 class ModelReader(Reader):

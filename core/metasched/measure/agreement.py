@@ -1,0 +1,36 @@
+"""How near a model's output is to another."""
+
+import numpy as np
+
+from metasched.ir.signature import Array
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference, as a share of the range of `expected`.
+
+    It is infinite unless shapes, integers, infinities and NaN are all the same.
+    """
+    if actual.shape != expected.shape or expected.dtype.kind in "iub":
+        return 0.0 if np.array_equal(actual, expected) else np.inf
+    actual, expected = actual.astype("f8"), expected.astype("f8")
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    actual, expected = actual[finite], expected[finite]
+    difference = np.nan_to_num(np.abs(actual - expected), nan=np.inf, posinf=np.inf).max(initial=0)
+    # The range takes in zero, or an output of nearly equal values would allow no rounding at all.
+    spread = expected.max(initial=0) - expected.min(initial=0)
+    return float(difference and (difference / spread if spread else np.inf))
+
+
+def nearness(actual: Array, expected: Array) -> tuple[float, float]:
+    """To report: the relative error and the cosine similarity, where both are finite."""
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    actual, expected = actual[finite].astype("f8"), expected[finite].astype("f8")
+    peak = max(np.abs(actual).max(initial=0), np.abs(expected).max(initial=0))
+    if np.array_equal(actual, expected):
+        return 0.0, 1.0
+    if not actual.any() or not expected.any():
+        return 1.0, 0.0
+    a, b = actual / peak, expected / peak
+    return relative_error(a, b), float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))
