@@ -5,11 +5,13 @@ A model is read in these steps, each a file:
     onnx_file, torch_file   the source: its inputs, its weights, and how its framework runs it
     shapes                  which shapes to build it for
     importer, onnx_ops      ONNX nodes become the few operations of `graph`; constants fold
+    quantised               products of dequantised values become products of bytes
     sinking, folding        transposes and reshapes cancel; scales go into weights
+    narrowing               if asked for, products take bfloat16
     fusion                  the graph is cut into kernels
     loops                   a kernel becomes a loop program
     extraction              equal programs become one task
-    examples                inputs to check it on
+    examples, guides        inputs to check it on, and what its roundings may give for them
 """
 
 from metasched import Reader, hookimpl

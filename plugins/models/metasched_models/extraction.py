@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,11 +12,19 @@ from metasched import Array, Bound, Call, Task, Workload
 from .fusion import Kernel, fuse
 from .graph import Conv, Input, Map, MatMul, Node, Pool, Reduce, Reshape, Take, node
 from .loops import to_workload
+from .rounding import holds_rounding
 from .tensors import with_rank
 
 _NAMED_STEPS = 4
 _CACHED_BYTES = 8 << 20
 """With more weights than this, one run is taken to push them out of the caches before the next."""
+
+
+@dataclass(frozen=True)
+class Extracted:
+    calls: tuple[Call, ...]
+    rounded: dict[str, tuple[Node, str]]
+    """The results that are rounded, by their names in the calls, and what makes each."""
 
 
 class Extraction:
@@ -34,7 +43,7 @@ class Extraction:
             for key, workload in self._workloads.items()
         )
 
-    def calls(self, outputs: Mapping[str, Node]) -> tuple[Call, ...]:
+    def add(self, outputs: Mapping[str, Node]) -> Extracted:
         """What computes one graph."""
         names: dict[Node, str] = {}
         for name, output in outputs.items():
@@ -44,6 +53,7 @@ class Extraction:
                 output = node(Map("cast"), [whole], whole.shape)
             names[output] = name
         calls: list[Call] = []
+        rounded = {}
         for kernel in fuse(list(names)):
             workload, operands = to_workload(kernel, _describe(kernel))
             self._workloads.setdefault(workload.key, workload)
@@ -52,7 +62,9 @@ class Extraction:
             values = [self._name(stored(operand), names) for operand in operands]
             task = list(self._workloads).index(workload.key)
             calls.append(Call(task, (*values, result), _bounds(kernel, operands)))
-        return tuple(calls)
+            if holds_rounding(kernel.root):
+                rounded[result] = kernel.root, f"kernel {len(calls)} ({workload.name})"
+        return Extracted(tuple(calls), rounded)
 
     def _name(self, value: Node, names: dict[Node, str]) -> str:
         if isinstance(value.op, Input):

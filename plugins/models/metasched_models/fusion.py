@@ -28,6 +28,10 @@ from .graph import (
     View,
     in_order,
 )
+from .rounding import is_relabelling, is_rounding
+
+# Fast math leaves these to the C library in a kernel that rounds them to integers.
+_APPROXIMATED = tuple(map(Map, ("erf", "exp", "sigmoid", "tanh")))
 
 
 @dataclass(eq=False)
@@ -57,6 +61,7 @@ def fuse(outputs: Sequence[Node]) -> list[Kernel]:
     nodes = list(in_order(outputs))
     stored = {*outputs, *(x.inputs[0] for x in nodes if isinstance(x.op, Reshape))}
     stored.update(x.inputs[1] for x in nodes if isinstance(x.op, Take))  # To check their range.
+    stored.update(_approximated_operands(nodes))
     readers: defaultdict[Node, dict[Kernel, set[Use]]] = defaultdict(lambda: defaultdict(set))
     kernels: list[Kernel] = []
     for current in reversed(nodes):
@@ -73,6 +78,16 @@ def fuse(outputs: Sequence[Node]) -> list[Kernel]:
     return kernels[::-1]
 
 
+def _approximated_operands(nodes: Sequence[Node]) -> list[Node]:
+    """The operands of quantisations that are elementwise on an approximated function."""
+    inexact: set[Node] = set()
+    for x in nodes:
+        is_carried = isinstance(x.op, Map | View) and not is_rounding(x)
+        if x.op in _APPROXIMATED or (is_carried and not inexact.isdisjoint(x.inputs)):
+            inexact.add(x)
+    return [x.inputs[0] for x in nodes if x.op == Map("quantise") and x.inputs[0] in inexact]
+
+
 def _combined(uses: set[Use]) -> Use:
     if len(uses) == 1:
         return next(iter(uses))
@@ -85,12 +100,14 @@ def _may_join(node: Node, homes: dict[Kernel, Use]) -> bool:
     (kernel, use), *others = homes.items()
     if others or use is _Use.FROM_MEMORY:
         return False
+    if is_rounding(node):
+        return all(map(is_relabelling, kernel.members))
     if use is _Use.REPEATED:
         return kernel.anchor is None and _is_row_statistic(node, kernel.root)
     if isinstance(node.op, Heavy | Reduce):
         return isinstance(use, tuple) and kernel.anchor is None and not kernel.reduces_rows
     # Rows are read more than once, so what can be an epilogue of the kernel before is left to it.
-    return not (kernel.reduces_rows and isinstance(_origin(node).op, Heavy))
+    return not (kernel.reduces_rows and _is_epilogue(node))
 
 
 def _join(kernel: Kernel, node: Node, use: Use) -> None:
@@ -108,6 +125,15 @@ def _is_row_statistic(node: Node, root: Node) -> bool:
         return False
     is_trailing = set(node.shape[node.op.axes[0] :]) == {1}
     return is_trailing and node.inputs[0].size == root.size
+
+
+def _is_epilogue(node: Node) -> bool:
+    """Whether it is elementwise on a heavy operation, and needs no statistic of that."""
+    smaller: list[Node] = []
+    while isinstance(node.op, Map):
+        smaller += [operand for operand in node.inputs if operand.size < node.size]
+        node = max(node.inputs, key=lambda operand: (operand.size, operand.depth))
+    return isinstance(node.op, Heavy) and node not in in_order(smaller)
 
 
 def _origin(node: Node) -> Node:

@@ -94,7 +94,7 @@ class Reduce:
 
 @dataclass(frozen=True)
 class MatMul:
-    """Batch dimensions broadcast."""
+    """Batch dimensions broadcast. Like `Conv`, it sums in its own type, which may be the wider."""
 
 
 @dataclass(frozen=True)

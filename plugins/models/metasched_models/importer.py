@@ -11,18 +11,24 @@ from onnx import helper, numpy_helper
 
 from metasched import Argument, UsageError
 
-from . import reference
+from . import quantised, reference
 from .graph import Input, Node, Unsupported, constant, node
 from .onnx_ops import CONVERTERS
+from .onnx_ops.quantising import INTEGERS
 from .source import Source
 
 Value = Node | list[Node] | None
 """A tensor, a sequence of them, or an optional input that is left out."""
 Scope = MutableMapping[str, Value]
 
+# These only pick among the elements of their first input, so they may as well pick its integers.
+_PICKING = ("Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
-def import_graph(source: Source, inputs: Sequence[Argument]) -> dict[str, Node]:
-    """The outputs, by name."""
+
+def import_graph(
+    source: Source, inputs: Sequence[Argument]
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The outputs and the values that are `source.rounded`, by name."""
     scope: Scope = {name: constant(array) for name, array in source.weights.items()}
     scope.update((a.name, node(Input(a.name), [], a.shape, a.dtype)) for a in inputs)
     _Importer(source).run(source.proto.graph.node, scope)
@@ -31,7 +37,7 @@ def import_graph(source: Source, inputs: Sequence[Argument]) -> dict[str, Node]:
         if not isinstance(value := scope.get(name), Node):
             raise UsageError(f"{source.path}: the output '{name}' is not a tensor.")
         outputs[name] = value
-    return outputs
+    return outputs, {name: x for name in source.rounded if isinstance(x := scope[name], Node)}
 
 
 class _Importer:
@@ -63,6 +69,8 @@ class _Importer:
             raise Unsupported("the operator is not supported")
         if proto.op_type == "If":
             return self._branch(proto, inputs[0], scope)
+        if (kept := self._keeping_integers(proto, inputs)) is not None:
+            return kept
         if (folded := reference.fold(proto, inputs, self._opsets)) is not None:
             return folded
         if proto.op_type in CONVERTERS:
@@ -72,6 +80,27 @@ class _Importer:
         if function := reference.definition(proto, inputs, self._opsets):
             return self._call(function, proto, inputs)
         raise Unsupported("the operator is not supported")
+
+    def _keeping_integers(
+        self, proto: onnx.NodeProto, inputs: list[Value]
+    ) -> Sequence[Value] | None:
+        """Dequantised values remember their integers, even as constants, for a product to use."""
+        if not inputs or not isinstance(first := inputs[0], Node):
+            return None
+        if proto.op_type == "DequantizeLinear":
+            return self._apply(proto, inputs) if first.dtype in INTEGERS else None
+        origin = quantised.origin(first)
+        if origin is None or origin.scale.value is None or not (origin.scale.value > 0).all():
+            return None
+        if proto.op_type != "Transpose" and not (proto.op_type in _PICKING and origin.is_uniform):
+            return None
+
+        def move(x: Node) -> Node:
+            moved = self._apply(proto, [x, *inputs[1:]])[0]
+            assert isinstance(moved, Node)
+            return moved
+
+        return [quantised.dequantise(origin.moved(move))]
 
     def _apply(self, proto: onnx.NodeProto, inputs: list[Value]) -> Sequence[Value]:
         converter = CONVERTERS[proto.op_type]

@@ -151,7 +151,7 @@ def _element(node: Node, operands: list[Element]) -> Element:
                 node,
                 "sum",
                 source[-1:],
-                lambda i, k: _product(a([*i[:-1], *k]), b([*i[:-2], *k, i[-1]])),
+                lambda i, k: _product(node, a([*i[:-1], *k]), b([*i[:-2], *k, i[-1]])),
             )
         case Conv():
             return _convolution(node.op, node, x, operands[1])
@@ -205,7 +205,7 @@ def _convolution(conv: Conv, node: Node, x: Element, weights: Element) -> Elemen
     def term(index: Index, k: Index) -> Any:
         group = index[-1] // (filters // conv.groups) if conv.groups > 1 else 0
         data = x([*_taps(conv, index, k), group * depth[-1] + k[-1]])
-        return _product(data, weights([*k, index[-1]]))
+        return _product(node, data, weights([*k, index[-1]]))
 
     return _reduction(node, "sum", depth, term)
 
@@ -215,8 +215,9 @@ def _taps(op: Conv | Pool, index: Index, k: Index) -> list[Any]:
     return [index[0], *(index[1 + d] * stride + k[d] * gap for d, (stride, gap) in steps)]
 
 
-def _product(a: Any, b: Any) -> Any:
-    return scalars.widened(a) * scalars.widened(b)
+def _product(node: Node, a: Any, b: Any) -> Any:
+    dtype = scalars.arithmetic_type(node.dtype)
+    return scalars.converted(a, dtype) * scalars.converted(b, dtype)
 
 
 def _reduction(

@@ -10,9 +10,11 @@ from google.protobuf.message import DecodeError
 
 from metasched import Array, UsageError
 
+from .onnx_judge import as_judge, multiplies_bytes
 from .source import Source
 
 _ONLY_FATAL = 4
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class OnnxFile(Source):
@@ -33,8 +35,14 @@ class OnnxFile(Source):
         return cls(path, proto, path.parent)
 
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
+        return self._run(inputs, [output.name for output in self.proto.graph.output])
+
+    def inspect(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Mapping[str, Array]:
+        return dict(zip(names, self._run(inputs, names), strict=True)) if names else {}
+
+    def _run(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Sequence[Array]:
         try:
-            return self._session.run(None, dict(inputs))
+            return self._session.run(names, dict(inputs))
         except Exception as error:  # Its errors have no base class of their own.
             raise UsageError(
                 f"ONNX Runtime cannot run {self.path}, so there is nothing to check against. If "
@@ -49,4 +57,8 @@ class OnnxFile(Source):
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = _ONLY_FATAL
-        return onnxruntime.InferenceSession(self.path, options, ["CPUExecutionProvider"])
+        model: Path | bytes = self.path
+        if self.rounded or multiplies_bytes(self.proto):
+            model = as_judge(self.path, self.rounded)
+            options.add_session_config_entry(_DATA_FOLDER, str(self.path.parent))
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

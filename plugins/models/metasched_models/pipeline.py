@@ -1,6 +1,6 @@
 """From a source model to a program of tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from metasched import Argument, Model, ModelOptions, Program, UsageError, Variant
 
@@ -8,39 +8,59 @@ from .examples import make_examples, with_index_limits
 from .extraction import Extraction
 from .folding import fold_scales
 from .graph import Node, in_order
+from .guides import Guidance
 from .importer import import_graph
+from .narrowing import narrow_contractions
 from .shapes import choose_shapes
 from .sinking import sink_views
 from .source import Source
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-4}
 
+Named = dict[str, Node]
+
 
 def to_program(source: Source, options: ModelOptions) -> Program:
-    extraction, graphs, tolerance = Extraction(), [], 0.0
-    for inputs in choose_shapes(source, options):
-        outputs = import_graph(source, inputs)
-        _require_elements(source, outputs)
-        optimised = fold_scales(sink_views(list(outputs.values())))
-        calls = extraction.calls(dict(zip(outputs, optimised, strict=True)))
-        results = [Argument(name, x.dtype, x.shape, "output") for name, x in outputs.items()]
-        graphs.append((with_index_limits(inputs, optimised), results, calls))
-        tolerance = max(tolerance, _tolerance(optimised))
+    extraction = Extraction()
+    shapes = choose_shapes(source, options)
+    graphs = [_optimised(source, inputs) for inputs in shapes]
+    tolerance = max(_tolerance(outputs.values()) for outputs, _ in graphs)
     variants = []
-    for inputs, results, calls in graphs:
+    for shape, (outputs, theirs) in zip(shapes, graphs, strict=True):
+        built = _narrowed(source, outputs) if options.precision == "bf16" else outputs
+        extracted = extraction.add(built)
+        inputs = with_index_limits(shape, list(outputs.values()))
+        results = [Argument(name, x.dtype, x.shape, "output") for name, x in outputs.items()]
         examples = make_examples(source, inputs, results, options.samples)
-        variants.append(Variant((*inputs, *results), calls, examples))
+        guidance = Guidance(source, tolerance, outputs, theirs, built, extracted.rounded)
+        is_guided = bool(extracted.rounded) or built != outputs
+        guides = tuple(map(guidance.guide, examples)) if is_guided else ()
+        variants.append(Variant((*inputs, *results), extracted.calls, examples, guides))
     model = Model(tuple(variants), extraction.weights, source.framework, tolerance)
     return Program(source.path.name, extraction.tasks, model)
 
 
-def _require_elements(source: Source, outputs: dict[str, Node]) -> None:
+def _optimised(source: Source, inputs: Sequence[Argument]) -> tuple[Named, Named]:
+    """The outputs, and the values that the source rounds."""
+    outputs, rounded = import_graph(source, inputs)
     for name, output in outputs.items():
         if not output.size:
             raise UsageError(f"{source.path}: the output '{name}' is empty: {list(output.shape)}.")
+    nodes = iter(fold_scales(sink_views([*outputs.values(), *rounded.values()])))
+    return {name: next(nodes) for name in outputs}, {name: next(nodes) for name in rounded}
 
 
-def _tolerance(outputs: Sequence[Node]) -> float:
+def _narrowed(source: Source, outputs: Named) -> Named:
+    narrowed = dict(zip(outputs, narrow_contractions(list(outputs.values())), strict=True))
+    if narrowed == outputs:
+        raise UsageError(
+            f"--precision bf16 would change nothing: {source.path} has no matmul or convolution "
+            "in float32."
+        )
+    return narrowed
+
+
+def _tolerance(outputs: Iterable[Node]) -> float:
     """That of the coarsest type in which anything is computed."""
     types = {node.dtype for node in in_order(outputs) if node.inputs}
     return max(_TOLERANCES.get(dtype, _TOLERANCES["float32"]) for dtype in types or {""})

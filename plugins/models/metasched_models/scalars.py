@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 _LIBRARY = (
@@ -36,6 +37,18 @@ def _nonzero(divisor: Any) -> Any:
     return tirx.Select(tirx.EQ(divisor, zero), one, divisor)
 
 
+def _quantise(x: Any, scale: Any, zero: Any) -> Any:
+    """To the nearest step, ties to even, within the type of `zero`. NaN gives the lowest."""
+    limits = np.iinfo(str(zero.ty))
+    low, high = (tirx.const(float(limit), x.ty) for limit in (limits.min, limits.max))
+    steps = tirx.nearbyint(x / scale) + tirx.Cast(x.ty, zero)
+    return tirx.Cast("int32", tirx.Min(tirx.Max(steps, low), high))
+
+
+def _flip(x: Any) -> Any:
+    return tirx.Cast("int32", x) + (128 if str(x.ty) == "int8" else -128)
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(tirx, name) for name in _LIBRARY.split()},
     "equal": _equal,
@@ -58,6 +71,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitwise_xor": operator.xor,
     "where": tirx.Select,
     "cast": lambda x: x,
+    "narrow": lambda x: x,  # A cast that the model did not ask for.
+    "quantise": _quantise,
+    "flip": _flip,
 }
 PREDICATES = frozenset({"equal", "less", "less_equal", "isinf", "isnan"})
 

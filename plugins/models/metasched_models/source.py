@@ -10,6 +10,8 @@ from onnx import helper, numpy_helper
 
 from metasched import Array, UsageError
 
+_ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv")
+
 
 @dataclass(frozen=True)
 class DeclaredInput:
@@ -33,10 +35,17 @@ class Source(ABC):
         onnx.load_external_data_for_model(proto, str(folder))  # Those in nodes and branches.
         # Only a copy gives the weights' memory back.
         self.proto = onnx.ModelProto.FromString(proto.SerializeToString())
+        nodes = self.proto.graph.node
+        self.rounded = [x for node in nodes if node.op_type in _ROUNDING for x in node.output if x]
+        """The names of the values that quantisations give."""
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
         """The outputs, in the graph's order. Raises `UsageError`."""
+
+    def inspect(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Mapping[str, Array]:
+        """These values of `rounded`, as far as the framework can tell them."""
+        return {}
 
     def _array(self, tensor: onnx.TensorProto, folder: Path) -> Array:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from . import scalars
+from . import interpreter, scalars
 from .dimensions import groups, inverse, permuted
 from .graph import (
     Broadcast,
@@ -147,11 +147,13 @@ def take(x: Node, indices: Node, axis: int, user: str = "") -> Node:
     return reshape(node(Take(axis, user), [x, indices], taken), shape)
 
 
-def apply(function: str, *operands: Node | float) -> Node:
-    """Numbers take the type of the last tensor among the operands."""
+def apply(function: str, *operands: Node | float, dtype: str | None = None) -> Node:
+    """Numbers, and by default the result, take the type of the last tensor among the operands."""
     like = next(x for x in reversed(operands) if isinstance(x, Node))
     nodes = [x if isinstance(x, Node) else constant(x, like.dtype) for x in operands]
-    return _map(function, nodes, "bool" if function in scalars.PREDICATES else like.dtype)
+    return _map(
+        function, nodes, dtype or ("bool" if function in scalars.PREDICATES else like.dtype)
+    )
 
 
 def cast(x: Node, dtype: str) -> Node:
@@ -168,14 +170,19 @@ def widened(x: Node) -> Node:
 def _map(function: str, operands: Sequence[Node], dtype: str) -> Node:
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     aligned = [with_rank(x, len(shape) or 1) for x in operands]
-    return reshape(node(Map(function), aligned, shape or (1,), dtype), shape)
+    return reshape(_folded(node(Map(function), aligned, shape or (1,), dtype)), shape)
+
+
+def _folded(x: Node) -> Node:
+    values = [operand.value for operand in x.inputs if operand.value is not None]
+    return constant(interpreter.evaluate(x, values)) if len(values) == len(x.inputs) else x
 
 
 def reduce(reducer: Reducer, x: Node, axes: Iterable[int]) -> Node:
     """The reduced dimensions stay, with extent 1."""
     long = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] > 1}))
     shape = [1 if dim in long else extent for dim, extent in enumerate(x.shape)]
-    return node(Reduce(reducer, long), [x], shape) if long else x
+    return _folded(node(Reduce(reducer, long), [x], shape)) if long else x
 
 
 def mean(x: Node, axes: Iterable[int]) -> Node:
@@ -185,15 +192,24 @@ def mean(x: Node, axes: Iterable[int]) -> Node:
     return cast(share, x.dtype)
 
 
+def product_type(a: Node, b: Node) -> str:
+    if (a.dtype, b.dtype) == ("uint8", "int8"):
+        return "int32"
+    if a.dtype != b.dtype:
+        raise Unsupported(f"cannot multiply {a} by {b}")
+    return a.dtype
+
+
 def matmul(a: Node, b: Node) -> Node:
     """As `numpy.matmul`. Against a single matrix, the batches of `a` count as more rows."""
-    if a.shape[-1] != b.shape[-min(2, b.rank)] or a.dtype != b.dtype:
+    if a.shape[-1] != b.shape[-min(2, b.rank)]:
         raise Unsupported(f"cannot multiply {a} by {b}")
+    dtype = product_type(a, b)
     if b.rank <= 2:
         rows, matrix = reshape(a, (-1, a.shape[-1])), reshape(b, (b.shape[0], -1))
-        product = node(MatMul(), [rows, matrix], (rows.shape[0], matrix.shape[1]))
+        product = node(MatMul(), [rows, matrix], (rows.shape[0], matrix.shape[1]), dtype)
         return reshape(product, a.shape[:-1] + b.shape[1:])
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = (with_rank(x, len(batch) + 2) for x in (a, b))
-    product = node(MatMul(), [left, right], (*batch, left.shape[-2], right.shape[-1]))
+    product = node(MatMul(), [left, right], (*batch, left.shape[-2], right.shape[-1]), dtype)
     return reshape(product, (*batch, *a.shape[-2:-1], b.shape[-1]))

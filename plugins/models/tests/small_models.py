@@ -7,14 +7,18 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from metasched import Contraction, ModelOptions, Schedule
+from metasched.testing import processor
+from metasched_models.readers import OnnxReader
+
 VOCABULARY = 50
 
 
 class Graph:
     """`graph.Add(x, array)` adds a node and gives its output's name. Arrays become weights."""
 
-    def __init__(self, dtype="float32", opset=17):
-        self.dtype, self.opset = dtype, opset
+    def __init__(self, dtype="float32", opset=17, batch_norms=True):
+        self.dtype, self.opset, self.batch_norms = dtype, opset, batch_norms
         self.rng = np.random.default_rng(0)
         self.nodes, self.inputs, self.weights = [], [], []
         self._numbers = itertools.count()
@@ -65,6 +69,8 @@ class Graph:
         inputs //= attributes.get("group", 1)
         weights = self.random(outputs, inputs, size, size, scale=(inputs * size**2) ** -0.5)
         y = self.Conv(x, weights, pads=[size // 2] * 4, **attributes)
+        if not self.batch_norms:
+            return y
         statistics = (self.random(outputs) for _ in range(3))
         return self.BatchNormalization(y, *statistics, 1 + self.random(outputs) ** 2)
 
@@ -97,9 +103,9 @@ def tokens(length):
     return {"ids": ids, "mask": (np.arange(length) < length - 2).astype("int64")[None]}
 
 
-def convolutional(path):
+def convolutional(path, **options):
     """A stem, a residual block, an inverted one with a gate, and a classifier."""
-    g = Graph()
+    g = Graph(**options)
     x = g.Relu(g.conv_bn(g.input("image", [1, 3, 20, 20]), 3, 16, 3))
     x = g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     x = g.Relu(g.Add(g.conv_bn(g.Relu(g.conv_bn(x, 16, 16, 3)), 16, 16, 1), x))
@@ -107,6 +113,19 @@ def convolutional(path):
     x = g.Mul(x, g.Sigmoid(g.conv_bn(g.GlobalAveragePool(x), 16, 16, 1)))
     x = g.Flatten(g.GlobalAveragePool(x))
     return g.save(path, g.Gemm(x, g.random(10, 16), g.random(10), transB=1))
+
+
+def contraction_types(path, precision="fp32", **shapes):
+    """Those of the two operands and the sum, in each block that the rules see as a contraction."""
+    program = OnnxReader().read_model(path, ModelOptions(shapes, precision=precision))
+    found = set()
+    for task in program.tasks:
+        sch = Schedule(task.workload, processor())
+        for product in filter(None, (Contraction.of(sch.info(block)) for block in sch.blocks())):
+            if task.workload.name.startswith(("matmul", "conv")):
+                operands = sorted((product.left.dtype, product.right.dtype), reverse=True)
+                found.add((*operands, product.info.write.dtype))
+    return found
 
 
 def assert_agrees(model, path, inputs, tolerance=1e-4):

@@ -1,6 +1,15 @@
 """ONNX's operators, in terms of the graph's own."""
 
-from . import elementwise, indexing, normalising, products, reductions, reshaping, windows
+from . import (
+    elementwise,
+    indexing,
+    normalising,
+    products,
+    quantising,
+    reductions,
+    reshaping,
+    windows,
+)
 from .table import CONVERTERS
 
 __all__ = [
@@ -9,6 +18,7 @@ __all__ = [
     "indexing",
     "normalising",
     "products",
+    "quantising",
     "reductions",
     "reshaping",
     "windows",

@@ -2,11 +2,12 @@
 
 import math
 
+from .. import quantised
 from ..graph import Node, Unsupported
 from ..tensors import apply, matmul, reduce, reshape, transpose
 from .table import CONVERTERS, converts
 
-CONVERTERS["MatMul"] = matmul
+CONVERTERS["MatMul"] = quantised.matmul
 
 _SPARE_LETTERS = "0123456789"
 
@@ -23,8 +24,9 @@ def gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Node:
-    a, b = (transpose(x, (1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))
-    product = matmul(a, b) if alpha == 1 else apply("mul", matmul(a, b), alpha)
+    a, b = (quantised.transpose(x) if flip else x for x, flip in ((a, transA), (b, transB)))
+    product = quantised.matmul(a, b)
+    product = product if alpha == 1 else apply("mul", product, alpha)
     if c is None or beta == 0:
         return product
     return apply("add", product, c if beta == 1 else apply("mul", c, beta))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import tensors
+from .. import quantised, tensors
 from ..graph import Conv, Node, Pool, Reducer, Shape, Unsupported, constant, node
 from ..tensors import apply, cast, matmul, mean, move_axis, pad, reduce, reshape, transpose, widened
 from .table import CONVERTERS, converts
@@ -90,20 +90,58 @@ def _padded(x: Node, windows: list[_Window], value: float) -> Node:
     return pad(move_axis(x, 1, -1), [0, *before, 0], [0, *after, 0], value)
 
 
+def _padded_with(x: Node, windows: list[_Window], value: Node) -> Node:
+    if value.value is not None:
+        return _padded(x, windows, value.value.item())
+    data = _padded(x, windows, 0)
+    if data.size == x.size:
+        return data
+    is_data = _padded(constant(np.ones((1, 1, *x.shape[2:]), "uint8")), windows, 0)
+    return apply("where", cast(is_data, "bool"), data, value)
+
+
 def _steps(windows: list[_Window]) -> tuple[Shape, Shape]:
     return tuple(w.stride for w in windows), tuple(w.dilation for w in windows)
 
 
 @converts("Conv")
-def conv(x: Node, w: Node, bias: Node | None = None, *, group: int = 1, **sliding: Any) -> Node:
+def conv(x: Node, w: Node, bias: Node | None = None, **sliding: Any) -> Node:
+    left, right = quantised.origin(x), quantised.origin(w)
+    if left and right and left.is_uniform and right.is_constant_along(*range(1, w.rank)):
+        total = conv_integer(left.integers, right.integers, left.zero, right.zero, **sliding)
+        result = cast(quantised.rescaled(total, left.scale, by_filter(right.scale, w)), x.dtype)
+    else:
+        result = _conv(x, w, constant(0, x.dtype), **sliding)
+    return result if bias is None else apply("add", result, by_filter(bias, w))
+
+
+def conv_integer(
+    x: Node, w: Node, x_zero: Node, w_zero: Node, *, group: int = 1, **sliding: Any
+) -> Node:
+    """`x` has one zero point, which it is padded with. `w` may have one for each filter."""
+    x, x_zero = quantised.as_left(x, reshape(x_zero, ()))
+    w, w_zero = quantised.as_right(w, reshape(w_zero, (-1, *[1] * (w.rank - 1))))
+    ones, filters = constant(np.ones((group, *w.shape[1:]), "int8")), w.shape[0]
+    total, window_sums = (_conv(x, each, x_zero, group=group, **sliding) for each in (w, ones))
+    if group > 1:
+        window_sums = tensors.take(window_sums, constant(np.arange(filters) * group // filters), 1)
+    filter_sums = reduce("sum", quantised.centred(w, w_zero), range(1, w.rank))
+    terms = (x_zero, by_filter(filter_sums, w)), (by_filter(w_zero, w), window_sums)
+    return quantised.less_zero_points(total, *terms)
+
+
+def by_filter(values: Node, weights: Node) -> Node:
+    """So that they broadcast to the result of a convolution."""
+    return reshape(values, (-1, *[1] * (weights.rank - 2)))
+
+
+def _conv(x: Node, w: Node, filler: Node, *, group: int = 1, **sliding: Any) -> Node:
     windows = _windows(x.shape[2:], **{**sliding, "kernel_shape": w.shape[2:]})
     weights = transpose(w, (*range(2, w.rank), 1, 0))
-    return _convolved(_padded(x, windows, 0), weights, bias, windows, group)
+    return _convolved(_padded_with(x, windows, filler), weights, windows, group)
 
 
-def _convolved(
-    data: Node, weights: Node, bias: Node | None, windows: list[_Window], groups: int
-) -> Node:
+def _convolved(data: Node, weights: Node, windows: list[_Window], groups: int) -> Node:
     if data.shape[-1] != groups * weights.shape[-2] or weights.shape[-1] % groups:
         raise Unsupported(f"its weights do not fit {data.shape[-1]} channels in {groups} groups")
     if groups == 1 and all(w.taps == 1 for w in windows):
@@ -111,8 +149,9 @@ def _convolved(
         result = matmul(pixels, reshape(weights, weights.shape[-2:]))
     else:
         shape = (data.shape[0], *(w.count for w in windows), weights.shape[-1])
-        result = node(Conv(*_steps(windows), groups), [data, weights], shape)
-    return move_axis(result if bias is None else apply("add", result, bias), -1, 1)
+        dtype = tensors.product_type(data, weights)
+        result = node(Conv(*_steps(windows), groups), [data, weights], shape, dtype)
+    return move_axis(result, -1, 1)
 
 
 @converts("ConvTranspose")
@@ -147,7 +186,8 @@ def conv_transpose(
     flipped = tensors.sliced(w, [slice(None)] * 2 + [slice(None, None, -1)] * len(given))
     grouped = reshape(flipped, (group, -1, *w.shape[1:]))
     weights = transpose(grouped, (*range(3, grouped.rank), 1, 0, 2))
-    return _convolved(data, reshape(weights, (*weights.shape[:-2], -1)), bias, windows, group)
+    result = _convolved(data, reshape(weights, (*weights.shape[:-2], -1)), windows, group)
+    return result if bias is None else apply("add", result, by_filter(bias, w))
 
 
 @converts("MaxPool")

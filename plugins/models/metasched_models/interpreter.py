@@ -1,0 +1,162 @@
+"""Evaluating a graph with NumPy: to fold constants, and to know what each kernel should round."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from metasched import Array
+
+from . import scalars
+from .graph import (
+    Broadcast,
+    Concat,
+    Conv,
+    Input,
+    Map,
+    MatMul,
+    Node,
+    Pad,
+    Pool,
+    Reduce,
+    Reshape,
+    Shape,
+    Slice,
+    Take,
+    Transpose,
+    in_order,
+)
+
+Step = Callable[[Node, Sequence[Array]], Array]
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _quantise(x: Array, scale: Array, zero: Array) -> Any:
+    limits = np.iinfo(zero.dtype)
+    return np.fmin(np.fmax(np.rint(x / scale) + zero.astype(x.dtype), limits.min), limits.max)
+
+
+# The rest of `scalars.FUNCTIONS` have the same names in NumPy.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "erf": special.erf,
+    "sigmoid": special.expit,
+    "nearbyint": np.rint,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "remainder": np.fmod,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "cast": np.asarray,
+    "narrow": np.asarray,
+    "quantise": _quantise,
+    "flip": lambda x: x.astype("uint8") ^ 128,
+}
+_REDUCERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "peak": np.maximum,
+}
+
+
+def evaluate(node: Node, operands: Sequence[Array]) -> Array:
+    """The value of a node, from those of its inputs."""
+    with np.errstate(all="ignore"):
+        return np.asarray(_value(node, operands)).astype(node.dtype, copy=False)
+
+
+def run(outputs: Sequence[Node], inputs: Mapping[str, Array], step: Step = evaluate) -> list[Array]:
+    nodes = list(in_order(outputs))
+    uses = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
+    values: dict[Node, Array] = {}
+    for node in nodes:
+        if isinstance(node.op, Input):
+            values[node] = inputs[node.op.name]
+        elif node.value is not None:
+            values[node] = node.value
+        else:
+            values[node] = step(node, [values[operand] for operand in node.inputs])
+        uses.subtract(node.inputs)
+        for operand in {operand for operand in node.inputs if not uses[operand]}:
+            del values[operand]
+    return [values[output] for output in outputs]
+
+
+def _value(node: Node, operands: Sequence[Array]) -> Any:
+    x = operands[0]
+    match node.op:
+        case Reshape():
+            return x.reshape(node.shape)
+        case Transpose(order):
+            return x.transpose(order)
+        case Slice(starts, steps):
+            return _strided(x, starts, steps, node.shape)
+        case Broadcast():
+            return np.broadcast_to(x, node.shape)
+        case Pad():
+            return _padded(node.op, x, node.shape)
+        case Concat(axis):
+            return np.concatenate(operands, axis)
+        case Take(axis):
+            return np.take(x, operands[1], axis, mode="wrap")
+        case Map(function):
+            return (_FUNCTIONS.get(function) or getattr(np, function))(*map(_widened, operands))
+        case Reduce(reducer, axes):
+            return _REDUCERS[reducer].reduce(_widened(x), axes, keepdims=True)
+        case MatMul():
+            return _summand(x) @ _summand(operands[1])
+        case Conv():
+            return _convolved(node.op, _summand(x), _summand(operands[1]), node.shape)
+        case Pool(reducer, window) as pool:
+            taps = (_tap(pool, _widened(x), at, node.shape) for at in np.ndindex(window))
+            return functools.reduce(_REDUCERS[reducer], taps)
+    raise AssertionError(f"{node} is not computed")
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(scalars.arithmetic_type(x.dtype.name), copy=False)
+
+
+def _summand(x: Array) -> Array:
+    """NumPy is fast only on floats, and float64 holds any sum of products of bytes exactly."""
+    return x.astype("float64") if x.itemsize == 1 else _widened(x)
+
+
+def _strided(x: Array, starts: Shape, steps: Shape, shape: Shape) -> Array:
+    from_start = x[tuple(slice(a, None, step) for a, step in zip(starts, steps, strict=True))]
+    return from_start[tuple(map(slice, shape))]
+
+
+def _padded(pad: Pad, x: Array, shape: Shape) -> Array:
+    layout = zip(pad.before, pad.strides, x.shape, strict=True)
+    places = [before + stride * np.arange(extent) for before, stride, extent in layout]
+    kept = [(at >= 0) & (at < extent) for at, extent in zip(places, shape, strict=True)]
+    padded = np.full(shape, pad.value, x.dtype)
+    padded[np.ix_(*(at[on] for at, on in zip(places, kept, strict=True)))] = x[np.ix_(*kept)]
+    return padded
+
+
+def _tap(op: Conv | Pool, x: Array, at: Shape, shape: Shape) -> Array:
+    """The element at one place of every window."""
+    starts = (0, *np.multiply(at, op.dilations), 0)
+    return _strided(x, starts, (1, *op.strides, 1), (*shape[:-1], x.shape[-1]))
+
+
+def _convolved(conv: Conv, x: Array, weights: Array, shape: Shape) -> Array:
+    *window, depth, _ = weights.shape
+    total: Any = 0
+    for at in np.ndindex(*window):
+        data = _tap(conv, x, at, shape).reshape(-1, conv.groups, depth)
+        total += data.swapaxes(0, 1) @ weights[at].reshape(depth, conv.groups, -1).swapaxes(0, 1)
+    return np.swapaxes(total, 0, 1).reshape(shape)
