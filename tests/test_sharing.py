@@ -37,3 +37,9 @@ def test_cold_weights_are_prefetched_and_have_records_of_their_own(cli):
     fetches = ("prefetcht1", "prfm")
     assert any(word in cli("show", "cold", "--asm").out for word in fetches)
     assert not any(word in cli("show", "warm", "--asm").out for word in fetches)
+
+
+def test_trials_under_way_count_against_a_task():
+    for each in (state(1), state(math.inf)):
+        task = Task(each.workload)
+        assert promise(task, each, [each], under_way=16) < promise(task, each, [each])

@@ -17,6 +17,8 @@ from metasched.store.store import Study
 
 HOPELESS_AFTER = 8
 """A task is given up when this many trials of a run have failed and none has ever succeeded."""
+_TURN = 16
+"""The most candidates proposed at once, so that a large cluster is shared out and fed early."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class TaskSearch:
         self._strategy = strategy
         self._warm = None if self.state.wide else warm
         self.is_exhausted = False
+        self.under_way = 0
+        """How many of its candidates are being measured."""
         self.state.learn(study.trials())
         self.reused = len(self.state.trials)
 
@@ -70,6 +74,9 @@ class TaskSearch:
         candidates = seeds or self._strategy.propose(count)
         self.is_exhausted = not candidates and not self.state.proposer.is_failing
         return candidates
+
+    def promise(self, peers: Sequence[SearchState]) -> float:
+        return promise(self.task, self.state, peers, self.under_way)
 
     def record(self, trial: Trial) -> None:
         self.study.add(trial)
@@ -121,11 +128,15 @@ class Search:
         while not deadline.passed:
             wanted = min(self._measurer.capacity - len(self._in_flight), self._room())
             if wanted > 0 and (chosen := self._most_promising()):
-                self._submit(chosen, chosen.propose(int(wanted)))
+                self._submit(chosen, chosen.propose(int(min(wanted, _TURN))))
+                if wanted > _TURN:
+                    continue
             elif not self._in_flight:
                 return
             if self._in_flight:
                 self._collect(deadline)
+        if self._in_flight:
+            self._collect(deadline)  # What is finished is kept, and the devices drop the rest.
 
     def _room(self) -> float:
         """How many more trials the budget allows."""
@@ -135,11 +146,12 @@ class Search:
     def _most_promising(self) -> TaskSearch | None:
         states = [search.state for search in self.tasks]
         tasks = [search for search in self.tasks if search.is_open(self._budget.patience)]
-        return max(tasks, key=lambda s: promise(s.task, s.state, states), default=None)
+        return max(tasks, key=lambda search: search.promise(states), default=None)
 
     def _submit(self, search: TaskSearch, candidates: Sequence[Candidate]) -> None:
         requests = [Request(search.task.workload, c, search.best) for c in candidates]
         self._in_flight.update(dict.fromkeys(requests, search))
+        search.under_way += len(requests)
         self._measurer.submit(requests)
         for failure in search.state.proposer.take_failures():
             if self._room() > 0:
@@ -147,7 +159,10 @@ class Search:
 
     def _collect(self, deadline: Deadline) -> None:
         for request, outcome in self._measurer.collect(deadline):
-            self._record(self._in_flight.pop(request), Trial(request.candidate, outcome))
+            search = self._in_flight.pop(request)
+            search.under_way -= 1
+            search.is_exhausted = False  # What it has just learnt may lead somewhere new.
+            self._record(search, Trial(request.candidate, outcome))
 
     def _record(self, search: TaskSearch, trial: Trial) -> None:
         search.record(trial)

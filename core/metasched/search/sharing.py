@@ -12,20 +12,24 @@ _FRESH = 8
 """The trials after which a task that has not gained is half as promising."""
 
 
-def promise(task: Task, state: SearchState, peers: Sequence[SearchState]) -> float:
+def promise(
+    task: Task, state: SearchState, peers: Sequence[SearchState], under_way: int = 0
+) -> float:
     """The seconds of a whole run that one more trial of `task` can be expected to save.
 
     What it can lose at all is its distance from the best rates of arithmetic and of memory traffic
-    that any task has shown. How likely a trial is to find that falls as trials fail to.
+    that any task has shown. How likely a trial is to find that falls as trials fail to, and
+    those `under_way` count as if they had.
     """
     if state.best == math.inf:
-        return math.inf
+        return 0.0 if under_way else math.inf
     workload = task.workload
     flops = max(peer.workload.flops / peer.best for peer in peers)
     traffic = max(peer.workload.nbytes / peer.best for peer in peers)
     floor = max(workload.flops / flops if flops else 0, workload.nbytes / traffic)
     room = state.best - (1 - _ALWAYS_OPEN) * floor
-    return task.weight * room / (_FRESH + state.stale + len(state.trials) / 2)
+    stale, trials = state.stale + under_way, len(state.trials) + under_way
+    return task.weight * room / (_FRESH + stale + trials / 2)
 
 
 def estimated_cost(task: Task) -> float:

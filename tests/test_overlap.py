@@ -1,0 +1,62 @@
+"""The search loop, with a MOCK of a cluster: a measurer that leaves requests under way."""
+
+import signal
+import sys
+
+import pytest
+
+import metasched
+
+QUEUEING = """
+import metasched
+
+submissions = []
+
+class Queueing(metasched.Measurer):
+    capacity = 40
+    def __init__(self, bench):
+        self.target, self.pending = bench.builder.target, []
+    def submit(self, requests):
+        submissions.append((len(self.pending), [r.workload.name for r in requests]))
+        self.pending += requests
+    def collect(self, deadline):
+        for _ in range(len(self.pending) if deadline.passed else min(4, len(self.pending))):
+            yield self.pending.pop(0), 1e-3
+    def race(self, workload, finalists, seconds):
+        return [1e-3] * len(finalists)
+
+@metasched.hookimpl
+def metasched_measurers():
+    return {"queueing": Queueing}
+"""
+
+
+class Dial(metasched.Rule):
+    name = "dial"
+
+    def finish(self, sch, block):
+        sch.annotate(block, "dial", sch.sample("dial", metasched.Choice(range(1000))))
+
+
+@pytest.fixture
+def tune(install_plugin):
+    install_plugin("queueing", QUEUEING)
+    space = metasched.Space("dial", "cpu", (Dial(),))
+    options = {"space": space, "measurer": "queueing", "strategy": "random"}
+    return lambda workload, **more: metasched.tune(workload, **options, **more)
+
+
+def test_it_proposes_while_trials_are_under_way_and_keeps_to_the_budget(tune):
+    assert tune("matmul:m=4,n=4,k=4", trials=50).trials == 50
+    waiting = [count for count, _ in sys.modules["acme_queueing"].submissions]
+    assert waiting[:5] == [0, 0, 16, 32, 36]
+
+
+def test_what_has_finished_by_the_deadline_is_kept(tune):
+    def interrupt(progress):
+        if progress.trials == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(metasched.Interrupted) as interruption:
+        tune("matmul:m=4,n=4,k=4", trials=500, on_progress=interrupt)
+    assert interruption.value.result.trials == 41
