@@ -10,6 +10,7 @@ from .driver.sample import sample as sample
 from .driver.session import Session as Session
 from .driver.session import Settings as Settings
 from .driver.session import open_session as open_session
+from .driver.station import Station as Station
 from .driver.tasks import TaskSummary as TaskSummary
 from .driver.tasks import tasks as tasks
 from .driver.tune import Interrupted as Interrupted
@@ -74,8 +75,12 @@ from .language.trial import Failure as Failure
 from .language.trial import Trial as Trial
 from .measure.agreement import relative_error as relative_error
 from .measure.bench import Bench as Bench
+from .measure.cluster import Cluster as Cluster
+from .measure.cluster import ClusterAddress as ClusterAddress
+from .measure.cluster import Order as Order
 from .measure.compare import Tolerance as Tolerance
 from .measure.deadline import Deadline as Deadline
+from .measure.measurer import Measurement as Measurement
 from .measure.measurer import Measurer as Measurer
 from .measure.measurer import Request as Request
 from .plugins.backend import WEIGHTS as WEIGHTS

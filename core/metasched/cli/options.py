@@ -81,6 +81,12 @@ plugin = click.option(
 )
 seed = click.option("--seed", type=int, default=0, help="Seeds every random choice.")
 wide = click.option("--wide", is_flag=True, help="No priors: all legal choices are equally likely.")
+cluster = _all_of(
+    click.option("--cluster", metavar="ADDRESS", help="Use the machines of this Dask scheduler."),
+    click.option(
+        "--allow-unencrypted", is_flag=True, help="Accept a tcp:// cluster that is not on loopback."
+    ),
+)
 shared = _all_of(
     click.option("--space", metavar="NAME|FILE", help="The search space.  [default: the target's]"),
     click.option(

@@ -36,6 +36,7 @@ _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time cover
     "--replay", type=Path, metavar="FILE", help="Reuse this store's timings, and add new ones."
 )
 @options.wide
+@options.cluster
 @options.shared
 def tune(as_json: bool, **arguments: Any) -> int:
     """Search for the fastest kernel. With no budget, stop when it stops improving."""
@@ -69,6 +70,8 @@ def _summary(result: TuneResult, precision: str) -> str:
     lines.append(
         f"trials    {result.trials} in {result.wall_s:.1f} s, {result.reused} from the store"
     )
+    if count := len(result.workers):
+        lines.append(f"cluster   {count} worker{'s' * (count > 1)}: {result.device}")
     if result.failures:
         lines.append(f"failures  {format_counts(result.failures)}")
     lines.append(f"artifact  {result.artifact or 'none: add -o DIR, or run metasched build'}")
@@ -78,6 +81,7 @@ def _summary(result: TuneResult, precision: str) -> str:
 @click.command(epilog=options.WORKLOAD_HELP)
 @click.argument("workload")
 @options.output("Write the kernel here, for metasched.load.", required=True)
+@options.cluster
 @options.shared
 def build(as_json: bool, **arguments: Any) -> None:
     """Export with no search: the best records, or else the space's defaults."""

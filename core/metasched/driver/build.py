@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from metasched.artifact.folder import require_writable
 from metasched.driver.picks import Source, export_first_to_pass, picks
 from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
+from metasched.measure.cluster import ClusterAddress
 from metasched.store.store import Store
 
 
@@ -36,11 +37,17 @@ def build(
     *,
     output: PathLike,
     db: PathLike | None = None,
+    cluster: str | None = None,
+    allow_unencrypted: bool = False,
     **settings: Unpack[Settings],
 ) -> BuildResult:
     """Export with no search: the best record, or else the space's defaults. It is still checked."""
     require_writable(Path(output))
-    with open_session(workload, settings) as session, contextlib.closing(Store(db)) as store:
+    address = ClusterAddress.of(cluster, allow_unencrypted)
+    with (
+        open_session(workload, settings, cluster=address) as session,
+        contextlib.closing(Store(db)) as store,
+    ):
         warnings: list[str] = []
         options = [picks(session, store, t.workload, warnings) for t in session.program.tasks]
         chosen, exported = export_first_to_pass(session, store, options, Path(output), warnings)
@@ -51,6 +58,6 @@ def build(
             shape_latencies_s=exported.latencies,
             relative_error=exported.error,
             cosine_similarity=exported.cosine,
-            checked_on=str(session.bench.checker.target),
+            checked_on=str(session.checked_on),
             warnings=warnings,
         )

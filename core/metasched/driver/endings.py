@@ -11,11 +11,12 @@ from metasched.driver.picks import export_first_to_pass, picks
 from metasched.driver.session import Session
 from metasched.language.trial import Candidate
 from metasched.measure.measurer import Measurer
-from metasched.search.final import hold_final
+from metasched.search.final import FINALISTS, hold_final
 from metasched.search.loop import Search
 from metasched.store.store import Store
 
 _COPIED_BYTES_A_SECOND = 3e8
+_SENT_BYTES_A_SECOND = 5e7
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class OperatorEnding(Ending):
     def seconds(self, search: Search) -> float:
         (task,) = search.tasks
         running = 40 * task.best if math.isfinite(task.best) else 0
-        compiling = 3.5 * self.session.bench.compile_seconds(task.task.workload)
+        # The machine that holds a cluster's final has built few of the finalists.
+        builds = 3.5 + (FINALISTS / self.session.compilers if self.session.cluster else 0)
+        compiling = builds * self.session.bench.compile_seconds(task.task.workload)
         checking = task.task.workload.nbytes / 3e7
         return 0.6 + 3.5 * self._final_seconds + compiling + running + checking
 
@@ -69,18 +72,20 @@ class ModelEnding(Ending):
         # Finalists compile on all cores. The winners then compile again, in one library.
         compiling = sum(
             bench.compile_seconds(t.task.workload)
-            * (1.5 + 1.5 * min(finalists, 1 + len(t.state.trials)) / bench.workers.size)
+            * (1.5 + 1.5 * min(finalists, 1 + len(t.state.trials)) / session.compilers)
             for t in search.tasks
         )
         packing = (finalists + 5) * session.workshop.weight_bytes / _COPIED_BYTES_A_SECOND
         run = sum(t.task.weight * t.best for t in search.tasks if math.isfinite(t.best))
         timing = max(self._final_seconds, 5 * finalists * run) + TIMING_SECONDS + 10 * run
-        return 2 + compiling + packing + timing
+        # The weights go to a cluster twice, and come back packed.
+        sending = 3 * session.workshop.weight_bytes / _SENT_BYTES_A_SECOND if session.cluster else 0
+        return 2 + compiling + packing + sending + timing
 
     def conclude(self, search: Search, output: Path | None) -> Outcome:
         session, store, warnings = self.session, self.store, list[str]()
         workloads = [task.workload for task in session.program.tasks]
-        if self.device.target == session.target and session.bench.checker is session.bench.builder:
+        if self.device.target == session.target == session.checked_on:
             stand_ins = [next(picks(session, store, workload, [])) for workload in workloads]
             hold_model_final(session, search.tasks, stand_ins, self._final_seconds)
         options = [picks(session, store, workload, warnings) for workload in workloads]

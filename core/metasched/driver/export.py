@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from metasched.artifact.folder import Artifact, write
 from metasched.driver.session import Session
@@ -31,6 +32,9 @@ class ExportRefused(MetaschedError):
         self.suspects = suspects
         """The tasks for which another kernel might pass."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExportRefused, (self.failure, self.suspects)
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -44,10 +48,26 @@ class Exported:
     """The least of any of a model's outputs to its source framework's."""
 
 
+@dataclass(frozen=True)
+class _Checked:
+    files: Mapping[str, Path]
+    signatures: Sequence[Signature]
+    result: Exported
+
+
 def export(
     session: Session, winners: Sequence[Candidate], output: Path | None, latency: float | None
 ) -> Exported:
     """With no `output`, do all but write. `latency` is what the records say."""
+    checked = session.on_device(partial(_build_and_check, winners, latency))
+    if output is not None:
+        _write(session, winners, output, checked)
+    return checked.result
+
+
+def _build_and_check(
+    winners: Sequence[Candidate], latency: float | None, session: Session
+) -> _Checked:
     model = session.program.model
     if model is None:
         built = _operator(session, *winners)
@@ -61,9 +81,7 @@ def export(
         latencies = {variant.label: seconds for variant, seconds in timed}
         error, cosine = linked.verdict.error, linked.verdict.cosine
         result = Exported(sum(latencies.values()) or latency, latencies, error, cosine)
-    if output is not None:
-        _write(session, winners, output, files, signatures, result)
-    return result
+    return _Checked(files, signatures, result)
 
 
 def _operator(session: Session, winner: Candidate) -> Built:
@@ -102,14 +120,7 @@ def _suspects(session: Session, winners: Sequence[Candidate]) -> list[int]:
     return [n for n, error in enumerate(errors) if error > max(errors) / 2]
 
 
-def _write(
-    session: Session,
-    winners: Sequence[Candidate],
-    output: Path,
-    files: Mapping[str, Path],
-    signatures: Sequence[Signature],
-    result: Exported,
-) -> None:
+def _write(session: Session, winners: Sequence[Candidate], output: Path, checked: _Checked) -> None:
     program, schedules = session.program, session.bench.new_folder()
     entries = [
         {"workload": task.workload.to_json(), "trace": winner.trace.dumps()}
@@ -118,8 +129,8 @@ def _write(
     schedules.write_text(json.dumps(entries))
     notes = {
         "metasched": metadata.version("metasched"),
-        "latency_s": result.latency,
-        "checked_on": str(session.bench.checker.target),
+        "latency_s": checked.result.latency,
+        "checked_on": str(session.checked_on),
     }
-    target, files = dataclasses.asdict(session.target), {**files, SCHEDULES: schedules}
-    write(Artifact(output, program.name, tuple(signatures), target, files, notes))
+    target, files = dataclasses.asdict(session.target), {**checked.files, SCHEDULES: schedules}
+    write(Artifact(output, program.name, tuple(checked.signatures), target, files, notes))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from metasched.driver.picks import Pick
 from metasched.driver.session import Session
@@ -30,15 +31,21 @@ def hold_model_final(
     fields = [own or [pick.candidate] for own, pick in zip(finalists, stand_ins, strict=True)]
     count = max(map(len, fields))
     picks = [(n, field[k % len(field)]) for k in range(count) for n, field in enumerate(fields)]
-    builds = [built for built in session.workshop.build(picks) if isinstance(built, Built)]
-    if count == 1 or len(builds) < len(picks):
-        return
-    lineups = [builds[start : start + len(fields)] for start in range(0, len(picks), len(fields))]
-    times = session.workshop.time_tasks(lineups, seconds)
-    if isinstance(times, Failure):
+    times = session.on_device(partial(_time_lineups, picks, seconds)) if count > 1 else None
+    if not isinstance(times, list):
         return  # The search's own ranking stands, and the export finds the kernel at fault.
     for n, (search, own) in enumerate(zip(searches, finalists, strict=True)):
         search.study.settle([Trial(c, times[k][n] / search.task.weight) for k, c in enumerate(own)])
+
+
+def _time_lineups(
+    picks: Sequence[tuple[int, Candidate]], seconds: float, session: Session
+) -> list[list[float]] | Failure | None:
+    """None if one of them does not compile."""
+    builds = [built for built in session.workshop.build(picks) if isinstance(built, Built)]
+    size = len(session.program.tasks)
+    lineups = [builds[start : start + size] for start in range(0, len(picks), size)]
+    return session.workshop.time_tasks(lineups, seconds) if len(builds) == len(picks) else None
 
 
 def _finalists(search: TaskSearch, count: int) -> list[Candidate]:

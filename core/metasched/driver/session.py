@@ -2,15 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias, TypedDict
+from functools import cached_property, partial
+from typing import TypeAlias, TypedDict, TypeVar
 
 import psutil
 from tvm import te, tirx
 
 from metasched.driver.model_options import model_options
+from metasched.driver.versions import versions
 from metasched.errors import UsageError, unknown
 from metasched.ir.program import Program
 from metasched.ir.signature import Array
@@ -18,6 +19,7 @@ from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.measure.bench import Bench
 from metasched.measure.builder import Builder
+from metasched.measure.cluster import Cluster, ClusterAddress, Order
 from metasched.measure.forkserver import ForkServer
 from metasched.measure.workshop import Workshop
 from metasched.plugins.backend import Backend
@@ -26,6 +28,7 @@ from metasched.plugins.registry import Registry
 from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 WorkloadLike: TypeAlias = PathLike | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
 
@@ -60,6 +63,7 @@ class Session:
     program: Program
     space: Space
     bench: Bench
+    cluster: Cluster | None = None
 
     @property
     def target(self) -> Target:
@@ -70,25 +74,71 @@ class Session:
         """For a model."""
         return Workshop(self.bench, self.program)
 
+    @property
+    def checked_on(self) -> Target:
+        """Where an export is checked: on the target, or else on its stand-in here."""
+        return self.target if self.cluster else self.bench.checker.target
+
+    @property
+    def compilers(self) -> int:
+        """How many programs `on_device` can compile at once."""
+        return self.cluster.compilers if self.cluster else self.bench.workers.size
+
+    def on_device(self, job: Callable[["Session"], T]) -> T:
+        """Run `job` where the target is: here, or with no space on a machine of the cluster."""
+        if self.cluster is None:
+            return job(self)
+        seconds = 4 * sum(t.weight * self.bench.longest(t.workload) for t in self.program.tasks)
+        return self.cluster.call(partial(_in_session, job, self.program), seconds)
+
+
+def _in_session(job: Callable[[Session], T], program: Program, bench: Bench) -> T:
+    return job(Session(Registry(), program, Space("none", bench.builder.target.kind, ()), bench))
+
 
 @contextlib.contextmanager
 def open_session(
-    workload: WorkloadLike, settings: Settings, *, compiles: bool = True
+    workload: WorkloadLike,
+    settings: Settings,
+    *,
+    compiles: bool = True,
+    cluster: ClusterAddress | None = None,
 ) -> Iterator[Session]:
-    """With `compiles`, a missing compiler is reported now and not at the first build."""
+    """With `compiles`, a missing compiler is reported now and not at the first build.
+
+    With a `cluster`, the target is that of its machines, and this one needs no compiler.
+    """
     for key in settings.keys() - Settings.__annotations__.keys():
         raise TypeError(unknown("argument", key, Settings.__annotations__))
-    with ForkServer.shared() as server:
+    with ForkServer.shared() as server, contextlib.ExitStack() as stack:
         registry = discover(settings)
-        space, builder = _space_and_builder(registry, settings)
+        (space, target), threads = _space_and_target(registry, settings), settings.get("threads")
+        remote = None
+        if cluster is None:
+            builder = make_builder(registry, target, threads)
+        else:
+            backend, _ = _backend_and_arch(registry, target, threads)
+            remote = _connect(registry, cluster, Order(target, threads, versions(registry)))
+            stack.callback(remote.close)
+            builder = Builder(backend, remote.target, registry.all("intrinsic"))
         program = read_program(workload, settings, registry)
-        for task in program.tasks:
-            _require_memory(task.workload)
-        if compiles:
-            builder.backend.require_toolchain(builder.target)
         bench = Bench(server, builder, is_for_model=program.model is not None)
-        with contextlib.closing(bench):
-            yield Session(registry, program, space, bench)
+        stack.callback(bench.close)
+        if remote:
+            remote.attach(bench)
+        else:
+            for task in program.tasks:
+                require_memory(task.workload)
+            if compiles:
+                builder.backend.require_toolchain(builder.target)
+        yield Session(registry, program, space, bench, remote)
+
+
+def _connect(registry: Registry, address: ClusterAddress, order: Order) -> Cluster:
+    scheme = address.url.rpartition("://")[0] or "tcp"
+    if not registry.all("cluster"):
+        registry.require("dask")
+    return registry.get("cluster", scheme)(address, order)
 
 
 def discover(settings: Settings) -> Registry:
@@ -136,38 +186,40 @@ def _reader(spec: str, registry: Registry) -> Reader:
 
 
 def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:
+    backend, arch = _backend_and_arch(registry, target, threads)
+    return Builder(backend, backend.target(arch, threads), registry.all("intrinsic"))
+
+
+def _backend_and_arch(
+    registry: Registry, target: str | None, threads: int | None
+) -> tuple[Backend, str | None]:
     kind, _, arch = ("cpu" if target in (None, "host") else str(target)).partition(":")
     if kind not in registry.all("back end"):
         forms = ", ".join(f"{name}:ARCH" for name in registry.all("back end"))
         raise UsageError(f"--target: unknown target '{target}'. Write one of: host, {forms}.")
     if threads is not None and threads < 1:
         raise UsageError(f"--threads must be 1 or more, not {threads}.")
-    backend: Backend = registry.get("back end", kind)
-    return Builder(backend, backend.target(arch or None, threads), registry.all("intrinsic"))
+    return registry.get("back end", kind), arch or None
 
 
-def _space_and_builder(registry: Registry, settings: Settings) -> tuple[Space, Builder]:
-    chosen, target, threads = (
-        settings.get("space"),
-        settings.get("target"),
-        settings.get("threads"),
-    )
+def _space_and_target(registry: Registry, settings: Settings) -> tuple[Space, str | None]:
+    """Where only one of the two is given, the other follows it."""
+    chosen, target = settings.get("space"), settings.get("target")
     if chosen is None or callable(chosen):
-        builder = make_builder(registry, target, threads)
-        kind = builder.target.kind
+        kind = _backend_and_arch(registry, target, None)[0].name
         space = load_space(chosen, registry, kind) if chosen else default_space(kind, registry)
-        return space, builder
-    chosen = load_space(chosen, registry)
-    builder = make_builder(registry, target or chosen.target, threads)
-    if chosen.target != builder.target.kind:
+        return space, target
+    space = load_space(chosen, registry)
+    target = target or space.target
+    if space.target != _backend_and_arch(registry, target, None)[0].name:
         raise UsageError(
-            f"the space '{chosen.name}' is for {chosen.target} targets, and the target is "
-            f"{builder.target}. Change --space or --target."
+            f"the space '{space.name}' is for {space.target} targets, and the target is "
+            f"{target}. Change --space or --target."
         )
-    return chosen, builder
+    return space, target
 
 
-def _require_memory(workload: Workload) -> None:
+def require_memory(workload: Workload) -> None:
     needed, installed = _COPIES_IN_A_CHECK * workload.nbytes, psutil.virtual_memory().total
     if needed > installed:
         raise UsageError(

@@ -13,10 +13,11 @@ from typing_extensions import Unpack
 
 from metasched.artifact.folder import require_writable
 from metasched.driver.endings import Ending, ModelEnding, OperatorEnding, Outcome
-from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
+from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
 from metasched.errors import UsageError
 from metasched.language.trace import Trace
 from metasched.language.trial import Failure
+from metasched.measure.cluster import ClusterAddress
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer
 from metasched.measure.replay import ReplayMeasurer
@@ -73,6 +74,10 @@ class TuneResult:
     cosine_similarity: float | None = None
     """The least of any of a model's outputs to its source framework's."""
     warnings: list[str] = field(default_factory=list)
+    device: str = ""
+    """What the timings are from."""
+    workers: dict[str, int] = field(default_factory=dict)
+    """With a cluster: how many programs each of its workers measured."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -94,6 +99,8 @@ def tune(
     strategy: str = "evolution",
     cost_model: str = "xgboost",
     measurer: str = "local",
+    cluster: str | None = None,
+    allow_unencrypted: bool = False,
     replay: PathLike | None = None,
     wide: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
@@ -105,19 +112,25 @@ def tune(
     `time` bounds the whole call, in seconds from `started` (on `time.monotonic`'s clock; by default
     now). `trials` is the total for this workload, target and space, earlier runs included. With
     neither, the search stops when it stops improving. `wide` turns priors, defaults and the warm
-    start off. `replay` is a store of timings to reuse, which gains those that it lacks.
+    start off. `replay` is a store of timings to reuse, which gains those that it lacks. `cluster`
+    is the address of one to measure on, which off loopback needs TLS or else `allow_unencrypted`.
     """
     started = clock.monotonic() if started is None else started
     check_budget(time, trials)
     if output is not None:
         require_writable(Path(output))
+    if cluster is not None and measurer != "local":
+        raise UsageError("a cluster is a measurer: give --cluster or --measurer, not both.")
+    address = ClusterAddress.of(cluster, allow_unencrypted)
     with contextlib.ExitStack() as stack:
-        session = stack.enter_context(open_session(workload, settings))
+        session = stack.enter_context(open_session(workload, settings, cluster=address))
         registry = session.registry
         make_strategy = registry.get("strategy", strategy)
         model = registry.get("cost model", cost_model)()
-        device: Measurer = registry.get("measurer", measurer)(session.bench)
-        stack.callback(device.close)
+        device: Measurer | None = session.cluster
+        if device is None:
+            device = registry.get("measurer", measurer)(session.bench)
+            stack.callback(device.close)
         if replay is not None:
             device = ReplayMeasurer(stack.enter_context(contextlib.closing(Store(replay))), device)
         store = stack.enter_context(contextlib.closing(Store(db)))
@@ -145,7 +158,7 @@ def tune(
             watch(search)
             search.run()
             outcome = ending.conclude(search, folder)
-    result = _result(search, outcome, watch, folder)
+    result = _result(session, search, outcome, watch, folder)
     if deadline.interrupted:
         raise Interrupted(result)
     return result
@@ -193,7 +206,11 @@ def check_budget(time: float | None, trials: int | None) -> None:
         raise UsageError(f"the number of trials must be 1 or more, not {trials!r}.")
 
 
-def _result(search: Search, outcome: Outcome, watch: _Watch, artifact: Path | None) -> TuneResult:
+def _result(
+    session: Session, search: Search, outcome: Outcome, watch: _Watch, artifact: Path | None
+) -> TuneResult:
+    target, cluster = session.target, session.cluster
+    warnings = (cluster.warnings if cluster else []) + outcome.warnings
     latency = outcome.exported.latency or search.latency
     errors = list(filter(None, map(_first_error, search.tasks)))
     is_hopeless = len(errors) == len(search.tasks)
@@ -213,7 +230,9 @@ def _result(search: Search, outcome: Outcome, watch: _Watch, artifact: Path | No
         shape_latencies_s=outcome.exported.latencies,
         relative_error=outcome.exported.error,
         cosine_similarity=outcome.exported.cosine,
-        warnings=outcome.warnings + ([] if is_hopeless else errors),
+        warnings=warnings + ([] if is_hopeless else errors),
+        device=target.description,
+        workers=dict(cluster.trials) if cluster else {},
     )
 
 

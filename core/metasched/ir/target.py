@@ -23,6 +23,11 @@ class Target:
         """Records are shared only between targets with the same key."""
         return f"{self}|{self.device}|{self.threads}"
 
+    @property
+    def description(self) -> str:
+        """For people, all that `key` tells apart."""
+        return f"{self} ({self.device})"
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.arch}"
 
@@ -46,6 +51,11 @@ class CpuTarget(Target):
     def key(self) -> str:
         # A virtual machine can mask features, so the names alone do not identify the processor.
         return f"{super().key}|{hashlib.sha256(repr(self.features).encode()).hexdigest()[:8]}"
+
+    @property
+    def description(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self} ({self.device}, {len(self.features)} extensions), {threads}"
 
     @property
     def vector_bits(self) -> int:

@@ -36,7 +36,7 @@ class Bench:
 
     def __init__(self, server: ForkServer, builder: Builder, *, is_for_model: bool = False) -> None:
         self.builder = builder
-        self._is_for_model = is_for_model
+        self.is_for_model = is_for_model
         self.workers = Pool(server, min(host.cores(), MAX_WORKERS))
         self._compile_seconds: dict[str, float] = {}
         self._runner = Pool(server, 1)
@@ -73,10 +73,12 @@ class Bench:
         results = dict(sorted(self.workers.completed(builds, COMPILING, deadline)))
         for position, built in results.items():
             if isinstance(built, Built):
-                key = work[position][0].key
-                mean = self._compile_seconds.get(key, built.seconds)
-                self._compile_seconds[key] = mean + (built.seconds - mean) / 4
+                self.note_compile(work[position][0], built.seconds)
         return results
+
+    def note_compile(self, workload: Workload, seconds: float) -> None:
+        mean = self._compile_seconds.get(workload.key, seconds)
+        self._compile_seconds[workload.key] = mean + (seconds - mean) / 4
 
     def compile_seconds(self, workload: Workload) -> float:
         """A running mean of how long one of its candidates takes to build."""
@@ -94,7 +96,7 @@ class Bench:
         try:
             job = partial(jobs.trial, self.builder, workload, self.cases(workload), built, rival)
         except UsageError as error:
-            if not self._is_for_model:
+            if not self.is_for_model:
                 raise
             return Failure("rejected", str(error))  # It keeps its default, checked in the whole.
         return dict(self._runner.completed([job], self._limits(workload, seconds), deadline)).get(0)
@@ -110,6 +112,11 @@ class Bench:
         """How long a kernel may take over its check and timing before it counts as hung."""
         computing = min(workload.flops / _SLOWEST_FLOPS, 60 * rival)
         return RUN_SECONDS + computing + workload.nbytes / _SLOWEST_BYTES
+
+    def longest(self, workload: Workload) -> float:
+        """What the limits of one trial come to, with those of the reference that it may need."""
+        startup = self.builder.backend.startup_seconds
+        return 3 * (COMPILING.seconds + startup) + 9 * self.patience(workload)
 
     def cases(self, workload: Workload) -> tuple[Case, ...]:
         """Inputs and expected outputs, computed on the processor at first use."""

@@ -29,6 +29,14 @@ class Request:
     """How long its check and timing may take, where that is not left to the measurer."""
 
 
+@dataclass(frozen=True)
+class Measurement:
+    outcome: float | Failure
+    code: bytes | None = None
+    """Equal for candidates that compiled to the same. None for one that did not compile."""
+    compile_seconds: float | None = None
+
+
 class Measurer(ABC):
     """Gives a candidate's latency, and only once its output has passed the result check.
 
@@ -48,7 +56,10 @@ class Measurer(ABC):
 
     @abstractmethod
     def collect(self, deadline: Deadline) -> Iterator[tuple[Request, float | Failure]]:
-        """Outcomes as they come: at least one, unless the deadline passes and drops the rest."""
+        """Outcomes as they come, until it is time for more requests: at least one.
+
+        Once the deadline has passed, it gives those that are ready and drops the rest.
+        """
 
     @abstractmethod
     def race(
@@ -94,16 +105,27 @@ class LocalMeasurer(Measurer):
 
     def collect(self, deadline: Deadline) -> Iterator[tuple[Request, float | Failure]]:
         requests, self._pending = self._pending, []
+        for position, measurement in self.measure(requests, deadline):
+            yield requests[position], measurement.outcome
+
+    def measure(
+        self, requests: Sequence[Request], deadline: Deadline
+    ) -> Iterator[tuple[int, Measurement]]:
+        """Each one's position and result as it finishes. At the deadline the rest are dropped."""
         builds = self._bench.build([(r.workload, r.candidate) for r in requests], deadline)
         for position, built in builds.items():
-            request = requests[position]
-            outcome = built if isinstance(built, Failure) else self._try(request, built, deadline)
-            if outcome is not None:
-                yield request, outcome
+            if isinstance(built, Failure):
+                yield position, Measurement(built)
+                continue
+            digest = built.digest()
+            if (outcome := self._try(requests[position], built, digest, deadline)) is not None:
+                yield position, Measurement(outcome, digest, built.seconds)
 
-    def _try(self, request: Request, built: Built, deadline: Deadline) -> float | Failure | None:
+    def _try(
+        self, request: Request, built: Built, digest: bytes, deadline: Deadline
+    ) -> float | Failure | None:
         workload, rival = request.workload, request.rival
-        code = workload.key, built.digest()
+        code = workload.key, digest
         if code in self._latencies:
             shutil.rmtree(built.folder)
             return self._latencies[code]

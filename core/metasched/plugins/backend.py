@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -79,6 +80,11 @@ class Backend(ABC):
     @abstractmethod
     def obstacle(self, target: Target) -> str | None:
         """Why this machine cannot run and time `target`'s code; None if it can."""
+
+    def units(self) -> list[str]:
+        """The parts of this machine that the process's kernels run on: by default, its cores."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ["all"]
+        return [f"core {core}" for core in cores]
 
     @abstractmethod
     def stand_in(self, target: Target) -> Target:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from metasched.cost.model import CostModel
     from metasched.language.primitives import Intrinsics
     from metasched.language.rule import Rule
+    from metasched.measure.cluster import ClusterFactory
     from metasched.measure.measurer import MeasurerFactory
     from metasched.plugins.backend import Backend
     from metasched.plugins.reader import Reader
@@ -64,6 +65,12 @@ def metasched_cost_models() -> Mapping[str, Callable[[], CostModel]]:
 @hookspec
 def metasched_measurers() -> Mapping[str, MeasurerFactory]:
     """Measurers, for `--measurer`."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_clusters() -> Mapping[str, ClusterFactory]:
+    """Ways to measure on other machines, by the schemes of the `--cluster` addresses they serve."""
     raise NotImplementedError
 
 

@@ -28,6 +28,7 @@ _HOOKS = {
     "strategy": "metasched_strategies",
     "cost model": "metasched_cost_models",
     "measurer": "metasched_measurers",
+    "cluster": "metasched_clusters",
     "back end": "metasched_backends",
     "reader": "metasched_readers",
     "command": "metasched_commands",

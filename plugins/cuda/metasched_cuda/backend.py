@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,9 @@ class CudaBackend(Backend):
         if gpu != (target.arch, target.device):
             return f"this machine's GPU is another: {gpu.name} (cuda:{gpu.arch})"
         return None
+
+    def units(self) -> list[str]:
+        return [f"gpu {os.environ.get('CUDA_VISIBLE_DEVICES', '0').split(',')[0].strip()}"]
 
     def stand_in(self, target: Target) -> Target:
         return dataclasses.replace(_cuda(target), is_emulated=True)

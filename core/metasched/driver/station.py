@@ -1,0 +1,51 @@
+"""This machine at work for a tuner that is elsewhere."""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from metasched.driver.session import make_builder, require_memory
+from metasched.driver.versions import versions
+from metasched.measure.bench import Bench
+from metasched.measure.cluster import Order
+from metasched.measure.deadline import Deadline
+from metasched.measure.forkserver import ForkServer
+from metasched.measure.measurer import LocalMeasurer, Measurement, Request
+from metasched.plugins.registry import Registry
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_registry = functools.cache(Registry.discover)
+
+
+class Station:
+    """The local measurer, for a cluster's worker to hold. It takes one job at a time."""
+
+    def __init__(self, order: Order) -> None:
+        """Raises `UsageError` if this machine cannot build and time what `order` asks for."""
+        builder = make_builder(_registry(), order.target, order.threads)
+        with contextlib.ExitStack() as stack:
+            self.bench = Bench(stack.enter_context(ForkServer.shared()), builder)
+            stack.callback(self.bench.close)
+            self.measurer = LocalMeasurer(self.bench)
+            builder.backend.require_toolchain(builder.target)
+            self.close = stack.pop_all().close
+
+    @staticmethod
+    def versions() -> dict[str, str]:
+        """To compare with an order's."""
+        return versions(_registry())
+
+    @property
+    def hardware(self) -> frozenset[str]:
+        """What its kernels occupy, named worldwide. Stations that share any are one device."""
+        # Containers have names of their own, and share their host's kernel and cores.
+        host = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else platform.node()
+        return frozenset(f"{host}/{unit}" for unit in self.bench.builder.backend.units())
+
+    def measure(self, requests: Sequence[Request], deadline: Deadline) -> dict[int, Measurement]:
+        """By position, those that were finished before the deadline."""
+        for request in requests:
+            require_memory(request.workload)
+        return dict(self.measurer.measure(requests, deadline))
