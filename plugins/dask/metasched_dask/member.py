@@ -1,0 +1,128 @@
+"""One worker, as a tuner sees it: what it is, and whether it still answers."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distributed import KilledWorker
+
+from metasched import Order, Station, Target, UsageError
+
+from . import parcels, worker
+from .link import Link, sealed
+
+
+class Lost(Exception):
+    """The worker died or hung. If it answers again, it is welcome back."""
+
+
+class Unfit(Exception):
+    """The worker cannot do what was ordered."""
+
+
+class Mismatch(Unfit):
+    """The worker's software is not the tuner's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    function: Callable[[Station], object]
+    seconds: float
+    """After this long it has hung: each of its steps has a shorter limit of its own."""
+    folder: Path | None = None
+    """For the files that its result names."""
+
+
+class Member:
+    def __init__(self, address: str, link: Link, tuner: str, order: Order) -> None:
+        self.address = address
+        self.report: worker.Report | None = None
+        self.jobs: list[Job] = []
+        """Those that it has been sent, and has not answered."""
+        self.ended: asyncio.Future[Lost | Unfit] = asyncio.get_running_loop().create_future()
+        self._link = link
+        self._tuner = tuner
+        self._order = order
+        self._heartbeat = 0.0
+        self._heard = time.monotonic()
+
+    def end(self, reason: Lost | Unfit) -> None:
+        if not self.ended.done():
+            self.ended.set_result(reason)
+
+    def is_heard(self, heartbeat: float, patience: float) -> bool:
+        """Whether its heartbeats go on. Dask itself gives a silent worker five minutes."""
+        if heartbeat != self._heartbeat:
+            self._heartbeat, self._heard = heartbeat, time.monotonic()
+        return time.monotonic() < self._heard + patience
+
+    async def introduce(self) -> worker.Report:
+        """This waits for as long as the worker is busy. Raises `Lost` or `Unfit`."""
+        try:
+            theirs = pickle.loads(await self._call(sealed(worker.versions), None))
+        except Unfit as error:
+            raise Mismatch(f"it needs metasched and metasched-plugin-dask ({error})") from None
+        if differences := [
+            f"{name} is {theirs.get(name, 'missing')} there and {version} here"
+            for name, version in self._order.versions.items()
+            if theirs.get(name) != version
+        ]:
+            raise Mismatch(", ".join(differences))
+        try:
+            report: worker.Report = await self._serve(worker.report, None, None, None)
+        except UsageError as error:
+            raise Unfit(str(error)) from None
+        self.report = report
+        return report
+
+    async def run(self, job: Job) -> Any:
+        """Raises `Lost` or `Unfit`, or the error that the job itself raised."""
+        assert self.report is not None
+        self.jobs.append(job)
+        try:
+            seconds = sum(queued.seconds for queued in self.jobs)
+            return await self._serve(job.function, self.report.target, seconds, job.folder)
+        except (Lost, Unfit) as reason:
+            self.end(reason)
+            raise
+        finally:
+            self.jobs.remove(job)
+
+    async def dismiss(self, seconds: float) -> None:
+        await self._call(sealed(worker.dismiss, self._tuner), seconds)
+
+    async def _serve(
+        self,
+        function: Callable[[Station], object],
+        target: Target | None,
+        seconds: float | None,
+        folder: Path | None,
+    ) -> Any:
+        call = sealed(worker.serve, self._tuner, self._order, target, function)
+        reply: worker.Reply = parcels.unpack(await self._call(call, seconds), folder)
+        if reply.fault:
+            raise Unfit(reply.fault)
+        if reply.error:
+            raise reply.error
+        return reply.value
+
+    async def _call(self, call: bytes, seconds: float | None) -> bytes:
+        answer = asyncio.ensure_future(self._link.call(self.address, call))
+        either: list[asyncio.Future[Any]] = [answer, self.ended]
+        try:
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            is_answered = not answer.cancel()
+        if not is_answered and self.ended.done():
+            raise self.ended.result()
+        if not is_answered:
+            raise Lost(f"it gave no answer in {seconds:.0f} s")
+        if answer.cancelled() or isinstance(answer.exception(), KilledWorker | OSError):
+            raise Lost("the connection to it broke")
+        if error := answer.exception():
+            raise Unfit(f"{type(error).__name__}: {error}")
+        return answer.result()
