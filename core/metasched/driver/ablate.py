@@ -1,21 +1,22 @@
 """`metasched.ablate`: the paper's composition experiment."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import time as clock
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from typing_extensions import Unpack
 
+from metasched.driver.rematch import rematch
 from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
 from metasched.driver.tune import Progress, TuneResult, check_budget, tune
 from metasched.errors import MetaschedError, UsageError, unknown
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate
 from metasched.measure.deadline import Deadline
-from metasched.measure.measurer import LocalMeasurer
 from metasched.search.proposer import Proposer
 from metasched.space.space import Space
 
@@ -100,14 +101,12 @@ def ablate(
 def _timed_together(
     session: Session, results: dict[str | None, TuneResult], seconds: float
 ) -> dict[str | None, float]:
-    """An operator's winners are timed again in turns, or a slow spell would pass for a loss."""
+    """Each step's latency. An operator's winners are timed again, in turns."""
     latencies = {rule: result.latency_s for rule, result in results.items()}
     if session.program.model is None:
         limit = _WORTH_RACING * min(latencies.values())
         rules = [rule for rule, latency in latencies.items() if latency < limit]
-        winners = [Candidate.of(results[rule].traces[0], "", np.zeros(0)) for rule in rules]
-        workload = session.program.tasks[0].workload
-        outcomes = LocalMeasurer(session.bench).race(workload, winners, seconds)
+        outcomes = rematch(session, [results[rule].traces[0] for rule in rules], seconds)
         latencies |= {r: t for r, t in zip(rules, outcomes, strict=True) if isinstance(t, float)}
     return latencies
 
@@ -129,16 +128,19 @@ def _growing(space: Space, order: Sequence[str]) -> dict[str | None, Space]:
 
 def _active(session: Session, spaces: dict[str | None, Space]) -> list[str | None]:
     """The steps whose programs differ from those of the step before."""
-    active, before = [], None
-    for rule, space in spaces.items():
-        drawn = [
-            outcome.fingerprint if isinstance(outcome, Candidate) else outcome.cause
-            for task in session.program.tasks
-            for outcome in Proposer(space, task.workload, session.target, session.bench.workers)
-            .attempt(_PROBES, Deadline())
-            .values()
+
+    @functools.cache
+    def programs(rule: str | None, task: int) -> list[str]:
+        workload = session.program.tasks[task].workload
+        proposer = Proposer(spaces[rule], workload, session.target, session.bench.workers)
+        outcomes = proposer.attempt(_PROBES, Deadline()).values()
+        return [
+            each.fingerprint if isinstance(each, Candidate) else each.cause for each in outcomes
         ]
-        if drawn != before:
-            active.append(rule)
-        before = drawn
-    return active
+
+    tasks = range(len(session.program.tasks))
+    return [None] + [
+        rule
+        for before, rule in itertools.pairwise(spaces)
+        if any(programs(before, task) != programs(rule, task) for task in tasks)
+    ]
