@@ -16,7 +16,7 @@ from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, misaligned, perturb_heap
 from metasched.measure.reference import Case, bits, poisoned
-from metasched.measure.timing import Timer, Yardstick, calls_for, quick_latency
+from metasched.measure.timing import Timer, Yardstick, calls_for, quick_latency, sample
 from metasched.plugins.backend import Executable
 
 
@@ -93,8 +93,7 @@ def race(
     end = time.perf_counter() + seconds
     while not samples[0] or time.perf_counter() < end:
         for timer, count, taken in zip(timers, calls, samples, strict=True):
-            timer(1)  # The last kernel has displaced this one's data from the caches.
-            taken.append(timer(count) / count)
+            taken.append(sample(timer, count))
     return [statistics.median(taken) for taken in samples]
 
 

@@ -10,6 +10,8 @@ Timer = Callable[[int], float]
 
 _SAMPLE_SECONDS = 0.002
 _TRIAL_SECONDS = 0.012
+_FIRST_TRIAL_SECONDS = 0.1
+"""New threads share one core at first, and a task's first kernel sets the scale for the rest."""
 _SLOW_SECONDS = 0.2
 _COLD_SECONDS = 0.01
 """A first call that is shorter than this may be mostly page faults and waking threads."""
@@ -19,6 +21,8 @@ _CLEAR_LOSS = 0.3
 """By this much after one sample, by half as much after two, and so on."""
 _HOPELESS_LOSS = 2.5
 _DRIFT = 1.03
+_CLEAR_WIN = 0.9
+_TURNS = 3
 
 
 def calls_for(latency: float) -> int:
@@ -37,7 +41,8 @@ def quick_latency(timer: Timer, first: float, rival: float = math.inf, enough: f
     if best > _SAMPLE_SECONDS and not enough < best < (1 + _CLEAR_LOSS) * rival:
         return best
     calls = calls_for(best)
-    samples = max(2, round(_TRIAL_SECONDS / max(calls * best, _SAMPLE_SECONDS)))
+    seconds = _TRIAL_SECONDS if rival < math.inf else _FIRST_TRIAL_SECONDS
+    samples = max(2, round(seconds / max(calls * best, _SAMPLE_SECONDS)))
     for taken in range(1, samples + 1):
         best = min(best, timer(calls) / calls)
         if not enough < best < rival * (1 + _CLEAR_LOSS / taken):
@@ -45,8 +50,14 @@ def quick_latency(timer: Timer, first: float, rival: float = math.inf, enough: f
     return best
 
 
+def sample(timer: Timer, calls: int) -> float:
+    """The seconds of a call, in a turn that follows another kernel's."""
+    timer(1)  # That one has displaced this one's data from the caches.
+    return timer(calls) / calls
+
+
 class Yardstick:
-    """The fastest kernel yet, kept loaded to tell a kernel's speed from that of the moment.
+    """One of the fastest kernels, kept loaded to tell a kernel's speed from that of the moment.
 
     On a shared host everything can take twice as long for seconds at a time, which would bury good
     candidates. Only the search sees corrected figures: finalists are timed afresh.
@@ -54,37 +65,52 @@ class Yardstick:
 
     def __init__(self) -> None:
         self._timer: Timer | None = None
-        self._latency = math.inf
+        self._record = math.inf
+        """Its latency when the host is quiet."""
+        self._slowdown = 1.0
+        """How much longer than that it took, the last time."""
         self._last_used = 0.0
 
     def warm_up(self) -> None:
         """For some milliseconds after other work, such as compiling, any kernel is slow."""
-        if self._latency < _COLD_SECONDS and time.monotonic() > self._last_used + _IDLE_SECONDS:
-            self._now()
+        if self._record < _COLD_SECONDS and time.monotonic() > self._last_used + _IDLE_SECONDS:
+            self._check()
 
     def correct(self, timer: Timer, latency: float) -> float:
-        """`latency`, just measured with `timer`, on the scale of the fastest kernel's record."""
-        record = self._latency
-        if self._timer and latency < min(_HOPELESS_LOSS * record, _SLOW_SECONDS):
-            now = self._now()
-            if not record / _DRIFT < now < record * _DRIFT:
-                share = latency / now
-                if share < 1 + _CLEAR_LOSS:
-                    turns = (_sample(timer, now) / _sample(self._timer, now) for _ in range(3))
-                    share = statistics.median(turns)
-                # An estimate takes the lead only by a hair, or luck would ratchet the record down.
-                latency = record * share if share > 1 else min(latency, record * share**0.05)
-        if latency < record:
-            self._timer, self._latency = timer, latency
+        """`latency`, just measured with `timer`, as it would have been on a quiet host."""
+        if latency < _CLEAR_WIN * self._record:
+            # Only a real timing sets the scale. Lucky estimates would ratchet it down.
+            self._timer, self._record, self._slowdown = timer, latency, 1.0
+        elif latency < min(_HOPELESS_LOSS * self._record * self._slowdown, _SLOW_SECONDS):
+            was_slow = self._slowdown > _DRIFT
+            self._check()
+            if was_slow or self._slowdown > _DRIFT:
+                latency = min(latency, self._record * self._share(timer, latency))
+        else:
+            latency /= self._slowdown
         self._last_used = time.monotonic()
         return latency
 
-    def _now(self) -> float:
+    def _check(self) -> None:
         assert self._timer is not None
-        return quick_latency(self._timer, self._latency, enough=_DRIFT * self._latency)
+        record = self._record
+        now = quick_latency(self._timer, record, _HOPELESS_LOSS * record, enough=_DRIFT * record)
+        self._record = min(record, now)
+        self._slowdown = now / self._record
 
+    def _share(self, timer: Timer, latency: float) -> float:
+        """A kernel's time over the yardstick's. The better it looks, the more turns it gets."""
+        assert self._timer is not None
+        now = self._record * self._slowdown
+        share, calls = latency / now, calls_for(now)
 
-def _sample(timer: Timer, latency: float) -> float:
-    if (calls := calls_for(latency)) > 1:
-        timer(1)  # The other kernel has displaced this one's data from the caches.
-    return timer(calls) / calls
+        def turn(kernel: Timer) -> float:
+            return sample(kernel, calls) if calls > 1 else kernel(1)  # A long call warms itself.
+
+        turns: list[tuple[float, float]] = []
+        for bar in (1 + _CLEAR_LOSS, 1 / _DRIFT, _CLEAR_WIN):
+            if share < bar:
+                turns += [(turn(timer), turn(self._timer)) for _ in range(_TURNS)]
+                own, yardstick = zip(*turns, strict=True)
+                share = max(min(own) / min(yardstick), statistics.median(a / b for a, b in turns))
+        return share
