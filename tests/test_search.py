@@ -1,6 +1,7 @@
 """The search, against simulated or replayed timings, so that its tests do not depend on speed."""
 
 import math
+import random
 import statistics
 import sys
 
@@ -10,7 +11,9 @@ import pytest
 import metasched
 from metasched import Choice, Rule, Space, testing
 from metasched.cost.boosted import BoostedTrees
+from metasched.language.sampler import Decision
 from metasched.measure.timing import Yardstick, calls_for, quick_latency
+from metasched.search.lineage import Curiosity, one_of_each_family
 from metasched.search.proposer import draw
 
 SMALL = "matmul:m=4,n=4,k=4"
@@ -193,10 +196,30 @@ def test_a_slow_moment_is_told_from_a_slow_kernel():
     assert yardstick.correct(kernel(1.5e-3), 1.5e-3) == 1.5e-3
     slowdown = 2
     assert yardstick.correct(kernel(1.1e-3), 2.2e-3) == pytest.approx(1.1e-3)
-    slowdown = 0.5
-    assert yardstick.correct(kernel(1.2e-3), 0.6e-3) == pytest.approx(1.2e-3)
-    slowdown = 2
-    assert 0.9e-3 < yardstick.correct(kernel(0.9e-3), 1.8e-3) < 1e-3
+    assert yardstick.correct(kernel(0.7e-3), 1.4e-3) == pytest.approx(0.7e-3)
+    assert yardstick.correct(kernel(9e-3), 18e-3) == pytest.approx(9e-3)
+
+
+def test_lucky_timings_do_not_ratchet_the_scale_down():
+    rng = random.Random(0)
+
+    def noisy(calls):
+        return calls * 1e-3 * rng.uniform(1, 2)
+
+    yardstick = Yardstick()
+    assert min(yardstick.correct(noisy, noisy(1)) for _ in range(2000)) > 0.75e-3
+
+
+def test_curiosity_is_greatest_for_a_new_early_decision():
+    def candidate(*values):
+        decisions = [Decision(f"b0/rule/site{n}", v, False, 4) for n, v in enumerate(values)]
+        return metasched.Candidate(str(values), b"", tuple(decisions))
+
+    known, late, early = candidate(0, 0, 0), candidate(0, 0, 1), candidate(1, 0, 0)
+    curiosity = Curiosity()
+    curiosity.visit(known)
+    assert curiosity.bonus(known) < curiosity.bonus(late) < curiosity.bonus(early)
+    assert one_of_each_family([late, known, early]) == [late, early]
 
 
 def test_repeats_are_capped_for_a_kernel_of_nanoseconds():

@@ -13,16 +13,16 @@ from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Trial
 
 _PARAMETERS = {
-    "max_depth": 5,
+    "max_depth": 3,
     "eta": 0.2,
     "min_child_weight": 0.3,
-    "lambda": 0.3,
-    "colsample_bynode": 0.5,
+    "lambda": 1,
+    "colsample_bynode": 0.2,
     "max_bin": 32,
     "nthread": 1,  # Its threads would spin on the cores where kernels are timed.
     "verbosity": 0,
 }
-_ROUNDS = 30
+_ROUNDS = 60
 _MAX_ROWS = 1024
 _REFIT_GROWTH = 1.05
 

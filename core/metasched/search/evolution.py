@@ -1,29 +1,29 @@
 """The paper's search: evolution over traces, steered by the cost model."""
 
 import math
-from collections import Counter
 
-from metasched.language.distributions import Value
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate
+from metasched.search.lineage import Curiosity, one_of_each_family
 from metasched.search.strategy import SearchState, Strategy
 
 _MIN_TRIALS = 12
 """Until this many have succeeded there is too little to learn from."""
+_MIN_WIDE_TRIALS = 32
 _EARLY_SITES = 3
 _SWITCH_CHOICES = 6
 _RANDOM_SHARE = 0.1
+_CONTENDERS = 128
 _ELITE = 8
+_CROSSOVER_SHARE = 0.3
 _TEMPERATURES = (0.03, 0.01, 0.003)
 _RESERVE = 128
-_CURIOSITY = 0.02
-"""What a decision that has never been measured adds to a score. Trees cannot tell its worth."""
 
 
 class Evolution(Strategy):
     """Runs Metropolis-Hastings chains from the fastest traces, and picks the best that they meet.
 
-    Each step mutates a decision and is accepted by the model's score, at a falling temperature.
+    Each step mutates or crosses a trace, and is accepted by its worth, at a falling temperature.
     A share of the picks is random, so that the model keeps seeing what it would not choose.
     """
 
@@ -31,16 +31,22 @@ class Evolution(Strategy):
         super().__init__(state)
         self._reserve: list[Candidate] = []
         """Met and passed over. Ranking them again costs far less than drawing others."""
-        self._tried: Counter[tuple[str, Value]] = Counter()
+        self._curiosity = Curiosity()
+        self._scores: dict[Candidate, float] = {}
+        """The model's, for the candidates of this generation."""
 
     def propose(self, count: int) -> list[Candidate]:
         state = self.state
-        known = state.fastest(_MIN_TRIALS)
-        if not known or len(known) + state.borrowed < _MIN_TRIALS:
+        known = state.fastest(_CONTENDERS)
+        enough = _MIN_WIDE_TRIALS if state.wide else _MIN_TRIALS
+        if not known or len(known) + state.borrowed < enough:
             picks = state.take_new(state.draw(self._opening(known, count)), count)
         else:
-            guided = sum(state.rng.random() >= _RANDOM_SHARE for _ in range(count))
-            picks = self._pick(self._evolve(known[:_ELITE], count), guided)
+            for trial in state.trials:
+                if trial.candidate:
+                    self._curiosity.visit(trial.candidate)
+            self._evolve(one_of_each_family(known)[:_ELITE], count)
+            picks = self._pick(sum(state.rng.random() >= _RANDOM_SHARE for _ in range(count)))
         return picks + state.take_random(count - len(picks))
 
     def _opening(self, known: list[Candidate], count: int) -> list[Recipe]:
@@ -59,31 +65,35 @@ class Evolution(Strategy):
         ]
         return moves + [state.random_recipe(explore=0.3) for _ in range(count - len(moves))]
 
-    def _evolve(self, elite: list[Candidate], size: int) -> dict[Candidate, float]:
-        """The reserve and every candidate that `size` chains meet, each with its score."""
+    def _evolve(self, elite: list[Candidate], size: int) -> None:
+        """Score the reserve, and every candidate that `size` chains meet."""
         state, rng = self.state, self.state.rng
         chains = rng.choices(elite, [1 / (rank + 1) for rank in range(len(elite))], k=size)
-        scores = state.scores([*chains, *self._reserve])
+        self._scores = state.scores([*chains, *self._reserve])
         for temperature in _TEMPERATURES:
-            children = state.draw([state.mutation(c, rng.choice((1, 1, 2))) for c in chains])
-            scores |= state.scores([child for child in children if child])
+            children = state.draw([self._offspring(parent, elite) for parent in chains])
+            self._scores |= state.scores([child for child in children if child])
             for position, child in enumerate(children):
-                gain = scores[child] - scores[chains[position]] if child else -math.inf
+                gain = self._worth(child) - self._worth(chains[position]) if child else -math.inf
                 if child and rng.random() < math.exp(min(0, gain) / temperature):
                     chains[position] = child
-        return scores
 
-    def _pick(self, scores: dict[Candidate, float], count: int) -> list[Candidate]:
-        ranked = sorted(scores, key=scores.__getitem__, reverse=True)
+    def _offspring(self, parent: Candidate, elite: list[Candidate]) -> Recipe:
+        state, rng = self.state, self.state.rng
+        if len(elite) > 1 and rng.random() < _CROSSOVER_SHARE:
+            return state.crossover(rng.choice([*elite, None]), parent)
+        return state.mutation(parent, rng.choice((1, 1, 2)))
+
+    def _pick(self, count: int) -> list[Candidate]:
+        ranked = sorted(self._scores, key=self._worth, reverse=True)
         fresh = {c.fingerprint: c for c in ranked if c.fingerprint not in self.state.seen}
         self._reserve = list(fresh.values())[:_RESERVE]
         picks: list[Candidate] = []
         while self._reserve and len(picks) < count:
-            picks.append(max(self._reserve, key=lambda c: scores[c] + self._curiosity(c)))
+            picks.append(max(self._reserve, key=self._worth))
             self._reserve.remove(picks[-1])
-            self._tried.update((d.site, d.value) for d in picks[-1].decisions)
+            self._curiosity.visit(picks[-1])
         return self.state.take_new(picks, count)
 
-    def _curiosity(self, candidate: Candidate) -> float:
-        tries = (self._tried[d.site, d.value] for d in candidate.decisions)
-        return _CURIOSITY / (1 + min(tries, default=0))
+    def _worth(self, candidate: Candidate) -> float:
+        return self._scores[candidate] + self._curiosity.bonus(candidate)

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 
 from metasched.cost.model import CostModel
 from metasched.ir.workload import Workload
+from metasched.language.distributions import Value
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate, Trial
 from metasched.measure.deadline import Deadline
+from metasched.search.lineage import by_block
 from metasched.search.proposer import Proposer
 
 _FRUITLESS_DRAWS = 96
@@ -87,10 +89,22 @@ class SearchState:
         """`parent` with `site` moved to one of its neighbours, counted from the likeliest."""
         return dataclasses.replace(self._variant(parent, [site]), step=step)
 
+    def crossover(self, head: Candidate | None, tail: Candidate) -> Recipe:
+        """`tail`, with the first few decisions of one block from `head`; with None, drawn anew."""
+        blocks = list(by_block(tail).values()) or [[]]
+        [block] = self.rng.choices(blocks, [1 + len(decisions) for decisions in blocks])
+        early = {decision.site for decision in block[: self.rng.randint(1, 1 + len(block) // 3)]}
+        pinned = {site: value for site, value in self._kept(tail).items() if site not in early}
+        if head:
+            pinned |= {site: value for site, value in self._kept(head).items() if site in early}
+        return dataclasses.replace(self._variant(tail, () if head else early), pinned=pinned)
+
     def _variant(self, parent: Candidate, sites: Iterable[str]) -> Recipe:
-        pinned = {d.site: d.value for d in parent.decisions} if self.wide else parent.departures()
         seed = self.rng.getrandbits(32)
-        return Recipe(seed, pinned, float(self.wide), frozenset(sites), self.wide)
+        return Recipe(seed, self._kept(parent), float(self.wide), frozenset(sites), self.wide)
+
+    def _kept(self, parent: Candidate) -> dict[str, Value]:
+        return {d.site: d.value for d in parent.decisions} if self.wide else parent.departures()
 
     def take_new(self, candidates: Iterable[Candidate | None], count: int) -> list[Candidate]:
         """The first `count` that have not been handed out yet, which now count as handed out."""

@@ -1,0 +1,69 @@
+"""Candidates as a family tree, in which the earlier a decision, the larger the branch.
+
+A block's first decisions, such as its register tile, shape all its later ones. A search that only
+follows its cost model soon spends every trial on the twigs of one branch.
+"""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from metasched.language.distributions import Value
+from metasched.language.sampler import Decision
+from metasched.language.trial import Candidate
+
+_FAMILY_DEPTH = 2
+_CURIOSITY = 0.2
+"""What a new first decision adds to a score. Trees cannot tell the worth of what they never saw."""
+_FADING = 0.6
+"""From one decision to the next."""
+
+Branch = tuple[str, tuple[Value, ...]]
+"""A block, and the values of its first so many decisions."""
+
+
+def by_block(candidate: Candidate) -> dict[str, list[Decision]]:
+    """The decisions that had a choice, in the order in which they were made."""
+    blocks = defaultdict(list)
+    for decision in candidate.decisions:
+        if decision.choices > 1:
+            blocks[decision.site.partition("/")[0]].append(decision)
+    return blocks
+
+
+def one_of_each_family(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Of those that agree in the first decisions of every block, only the first."""
+    families: dict[frozenset[Branch], Candidate] = {}
+    for candidate in candidates:
+        family = (branch for branch in _branches(candidate) if len(branch[1]) <= _FAMILY_DEPTH)
+        families.setdefault(frozenset(family), candidate)
+    return list(families.values())
+
+
+class Curiosity:
+    """A bonus for a candidate's branches, which shrinks as each is measured."""
+
+    def __init__(self) -> None:
+        self._visits: Counter[Branch] = Counter()
+        self._counted: set[str] = set()
+
+    def visit(self, candidate: Candidate) -> None:
+        if candidate.fingerprint not in self._counted:
+            self._counted.add(candidate.fingerprint)
+            self._visits.update(_branches(candidate))
+
+    def bonus(self, candidate: Candidate) -> float:
+        return sum(
+            _CURIOSITY * _FADING ** (len(branch[1]) - 1) / math.sqrt(1 + self._visits[branch])
+            for branch in _branches(candidate)
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _branches(candidate: Candidate) -> list[Branch]:
+    return [
+        (block, tuple(decision.value for decision in decisions[: depth + 1]))
+        for block, decisions in by_block(candidate).items()
+        for depth in range(len(decisions))
+    ]
