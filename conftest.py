@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from metasched.cli.main import main
+from metasched.measure import neighbours
 from metasched.measure.forkserver import ForkServer
 
 
@@ -17,6 +18,15 @@ def warm_workers():
 @pytest.fixture(autouse=True)
 def private_store(tmp_path, monkeypatch):
     monkeypatch.setenv("METASCHED_DB", str(tmp_path / "records.db"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_host(tmp_path_factory):
+    """Tests neither queue behind the machine's other tuners, nor mind its other processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("METASCHED_TURNS", str(tmp_path_factory.mktemp("turns")))
+        patch.setattr(neighbours, "NOISY_SHARE", 1.0)
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from metasched.measure.forkserver import ForkServer
+from metasched.measure.scratch import as_temporary_folder
 from metasched.quick_import import without_torch
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ def discover(disabled: Iterable[str] = (), files: Iterable[Path] = ()) -> "Regis
 
 def start_workers() -> None:
     """Start the fork server first, so that its import of TVM and ours overlap."""
-    click.get_current_context().with_resource(ForkServer.shared())
+    context = click.get_current_context()
+    context.with_resource(as_temporary_folder(context.with_resource(ForkServer.shared()).scratch))
     import_compiler()
 
 

@@ -7,11 +7,9 @@ The server watches its owner's socket: however the owner ends, every worker and 
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from metasched.errors import MetaschedError
+from metasched.measure.scratch import Scratch
 
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # A process with threads cannot safely fork.
@@ -60,7 +59,8 @@ class ForkServer:
                     server._close()
 
     def __init__(self) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="metasched-"))
+        self._scratch = Scratch()
+        self.scratch = self._scratch.path
         self._has_forked = False
         ours, theirs = socket.socketpair()
         environment = {**os.environ, **_ENVIRONMENT, "TMPDIR": str(self.scratch)}
@@ -68,7 +68,7 @@ class ForkServer:
         with theirs, (self.scratch / "server.log").open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), self.scratch, *sys.path],
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), self._scratch.lock],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -106,4 +106,4 @@ class ForkServer:
         if not self._has_forked:
             self._process.kill()  # It may still be importing.
         self._process.wait()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._scratch.close()

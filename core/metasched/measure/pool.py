@@ -18,10 +18,14 @@ from metasched.errors import MetaschedError, Reject, RuleError, WrongResult
 from metasched.language.trial import Cause, Failure
 from metasched.measure.deadline import Deadline
 from metasched.measure.forkserver import ForkServer, Worker
+from metasched.measure.neighbours import Neighbours
+from metasched.measure.scratch import require_space
+from metasched.measure.turns import Turn
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
+_QUEUE_SECONDS = 0.01
 _OUT_OF_MEMORY = ("bad_alloc", "out of memory", "MemoryError", "Cannot allocate memory")
 _CAUSES: dict[type[Exception], Cause] = {
     Reject: "rejected",
@@ -38,6 +42,15 @@ class Limits:
     memory: int = 1 << 30
     on_error: Cause = "crash"
     """How an unexpected exception is counted."""
+    is_alone: bool = False
+    """It times something, so no other tuner may use these cores meanwhile."""
+
+
+@dataclass(frozen=True)
+class _Running:
+    position: int
+    due: float
+    turn: Turn
 
 
 class Pool:
@@ -64,23 +77,37 @@ class Pool:
         self, jobs: Sequence[Callable[[], T]], limits: Limits, deadline: Deadline
     ) -> Iterator[tuple[int, T | Failure]]:
         """Each job's position and result as it finishes. At the deadline the rest are dropped."""
-        waiting = deque(enumerate(jobs))
-        busy: dict[Worker, tuple[int, float]] = {}
+        waiting, neighbours = deque(enumerate(jobs)), Neighbours.current()
+        busy: dict[Worker, _Running] = {}
+        turn: Turn | None = None  # The next job's. Its time starts only once that has come.
         try:
             while (waiting or busy) and not deadline.passed:
                 while waiting and len(busy) < self.size:
+                    turn = turn or Turn(is_alone=limits.is_alone)
+                    if not (turn.has_come or neighbours.must_jump_queue()):
+                        break
                     position, job = waiting.popleft()
-                    busy[self._start(job, limits)] = position, time.monotonic() + limits.seconds
-                ready = wait([worker.connection for worker in busy], _POLL_SECONDS)
-                for worker, (position, due) in list(busy.items()):
-                    if worker.connection in ready:
-                        del busy[worker]
-                        yield position, self._finish(worker)
-                    elif time.monotonic() > due and not worker.connection.poll():
-                        del busy[worker]
+                    worker = self._start(job, limits)
+                    busy[worker] = _Running(position, time.monotonic() + limits.seconds, turn)
+                    turn = None
+                since = time.monotonic()
+                wait([w.connection for w in busy], _QUEUE_SECONDS if turn else _POLL_SECONDS)
+                if not busy:
+                    neighbours.note_wait(time.monotonic() - since)
+                for worker, running in list(busy.items()):
+                    if worker.connection.poll():
+                        if limits.is_alone:
+                            neighbours.note_timing(worker.pid)
+                        busy.pop(worker).turn.leave()
+                        yield running.position, self._finish(worker)
+                    elif time.monotonic() > running.due:
                         self._server.end(worker)
-                        yield position, Failure("timeout", f"stopped after {limits.seconds:.1f} s")
+                        busy.pop(worker).turn.leave()
+                        detail = f"stopped after {limits.seconds:.1f} s"
+                        yield running.position, Failure("timeout", detail)
         finally:
+            for held in filter(None, (turn, *(running.turn for running in busy.values()))):
+                held.leave()
             for worker in busy:
                 self._server.end(worker)
 
@@ -100,11 +127,14 @@ class Pool:
             code = self._server.end(worker)
             how = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
             printed = worker.log.read_text(errors="replace") if worker.log.exists() else ""
-            return _failure("crash", f"the worker ended with {how}.\n{printed[-4000:]}".strip())
-        if isinstance(result, Failure) and result.cause in ("wrong", "crash", "memory"):
-            self._server.end(worker)  # It may have written anywhere in its heap.
+            result = _failure("crash", f"the worker ended with {how}.\n{printed[-4000:]}".strip())
         else:
-            self._idle.append(worker)
+            if isinstance(result, Failure) and result.cause in ("wrong", "crash", "memory"):
+                self._server.end(worker)  # It may have written anywhere in its heap.
+            else:
+                self._idle.append(worker)
+        if isinstance(result, Failure) and result.cause != "rejected":
+            require_space(self._server.scratch, result.detail)
         return result
 
 

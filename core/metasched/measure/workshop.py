@@ -100,8 +100,9 @@ class Workshop:
         nbytes = sum(task.weight * task.workload.nbytes for task in self._tasks)
         patience = sum(task.weight * bench.patience(task.workload) for task in self._tasks)
         memory = Limits.memory + _GROWTH * copies * nbytes + backend.runtime_bytes
+        seconds = 20 * patience + backend.startup_seconds
         bench.workers.close()
         try:
-            return bench.workers.run(job, Limits(20 * patience + backend.startup_seconds, memory))
+            return bench.workers.run(job, Limits(seconds, memory, is_alone=True))
         finally:
             bench.workers.close()
