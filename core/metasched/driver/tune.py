@@ -20,6 +20,7 @@ from metasched.language.trial import Failure
 from metasched.measure.cluster import ClusterAddress
 from metasched.measure.deadline import Deadline
 from metasched.measure.measurer import Measurer
+from metasched.measure.neighbours import Neighbours
 from metasched.measure.replay import ReplayMeasurer
 from metasched.search.loop import Budget, Search, TaskSearch
 from metasched.search.proposer import Proposer
@@ -154,7 +155,7 @@ def tune(
         )
         watch = _Watch(ending, deadline, started, on_progress)
         search = Search(tasks, device, Budget(deadline, trials, patience), watch)
-        with deadline.on_interrupt():
+        with deadline.on_interrupt(), watch.neighbours.watched():
             watch(search)
             search.run()
             outcome = ending.conclude(search, folder)
@@ -176,6 +177,7 @@ class _Watch:
     ) -> None:
         self.flops = sum(t.weight * t.workload.flops for t in ending.session.program.tasks)
         self.history: list[tuple[float, float]] = []
+        self.neighbours = Neighbours(deadline, ending.time)
         self._ending = ending
         self._deadline = deadline
         self._started = started
@@ -191,7 +193,8 @@ class _Watch:
         if latency and (not self.history or latency < self.history[-1][1]):
             self.history.append((self.elapsed, latency))
         if self._time is not None:
-            self._deadline.at = self._started + self._time - self._ending.seconds(search)
+            reserve = self._ending.seconds(search) + self.neighbours.grace
+            self._deadline.at = self._started + self._time - reserve
         if self._on_progress:
             left = None if self._time is None else max(0.0, self._time - self.elapsed)
             gflops = latency and self.flops / latency / 1e9
@@ -230,7 +233,7 @@ def _result(
         shape_latencies_s=outcome.exported.latencies,
         relative_error=outcome.exported.error,
         cosine_similarity=outcome.exported.cosine,
-        warnings=warnings + ([] if is_hopeless else errors),
+        warnings=warnings + ([] if is_hopeless else errors) + watch.neighbours.warnings(),
         device=target.description,
         workers=dict(cluster.trials) if cluster else {},
     )

@@ -135,12 +135,12 @@ class Bench:
         make = partial(make_case, workload, Builder(backend, backend.target(None, None)))
         draws = [partial(make, n, self.new_folder(), positive=positive) for n in range(len(STYLES))]
         limits = self._limits(workload, COMPILING.seconds + 4 * self.patience(workload))
-        return self.workers.map(draws, dataclasses.replace(limits, on_error="compile"))
+        return self.workers.map(draws, Limits(limits.seconds, limits.memory, "compile"))
 
     def _limits(self, workload: Workload, seconds: float) -> Limits:
         backend = self.builder.backend
         memory = Limits.memory + 16 * workload.nbytes + backend.runtime_bytes
-        return Limits(seconds + backend.startup_seconds, memory)
+        return Limits(seconds + backend.startup_seconds, memory, is_alone=True)
 
 
 def _explain(failure: Failure) -> str:
