@@ -1,4 +1,4 @@
-"""Ctrl-C and kill -9, on the real command."""
+"""Ctrl-C, on the real command."""
 
 import contextlib
 import json
@@ -10,7 +10,6 @@ import sys
 
 import numpy as np
 import psutil
-import pytest
 
 import metasched
 
@@ -58,12 +57,3 @@ def test_ctrl_c_exports_the_best_so_far_and_resumes(tmp_path):
 
     resumed = metasched.tune(WORKLOAD, trials=finished + 2)
     assert (resumed.reused, resumed.trials) == (finished, 2)
-
-
-@pytest.mark.parametrize("kill", [os.kill, os.killpg])
-def test_kill_9_loses_no_reported_trial(tmp_path, kill):
-    with tuning(tmp_path, trials_first=3) as (tuner, reported):
-        kill(tuner.pid, signal.SIGKILL)
-    resumed = metasched.tune(WORKLOAD, trials=1)
-    assert resumed.reused >= reported
-    assert resumed.trials == 0

@@ -8,24 +8,26 @@ gets the library that the dynamic loader remembers under an old name.
 import contextlib
 import dataclasses
 import hashlib
-import io
 import json
 import os
-import shutil
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from metasched.artifact.for_c import files_for_c
 from metasched.cpu import host
 from metasched.errors import ArtifactError
+from metasched.files import replace_files, sole_writer
 from metasched.ir.signature import Signature
 
 FORMAT = 1
 MANIFEST = "metasched.json"
 
+_NAMED_DIGITS = 12
+_UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
 _CHUNK = 16 << 20
 _BLOCK = 64 << 10  # Each larger read would get fresh pages, which cost more than the hashing.
 
@@ -46,11 +48,9 @@ class Artifact:
         """Read the manifest, and check every file against its checksum."""
         try:
             data = json.loads((folder / MANIFEST).read_bytes())
-            if data["format"] != FORMAT:
-                raise ArtifactError(
-                    f"{folder} has artifact format {data['format']}, and this metasched reads "
-                    f"format {FORMAT}. Upgrade metasched."
-                )
+            _require_known_format(folder, data)
+            if data["checksum"] != _checksum(data):
+                raise _damaged(folder, f"{MANIFEST} has been changed")
             files = {name: folder / _stored_name(name, d) for name, d in data["files"].items()}
             for name, path in files.items():
                 if not path.is_file() or _digest(path) != data["files"][name]:
@@ -66,7 +66,7 @@ class Artifact:
             ) from None
         except OSError as error:
             raise ArtifactError(f"cannot read {folder}: {error.strerror}.") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except _UNREADABLE as error:
             raise _damaged(folder, f"{MANIFEST} cannot be read ({error!r})") from None
 
 
@@ -74,9 +74,11 @@ def require_writable(folder: Path) -> None:
     """Fail now, rather than after the tuning, if no artifact can be written to `folder`."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
+            probe.write(b"A full disk takes an empty file.")
     except OSError as error:
         raise _unwritable(folder, error) from None
+    _files_of(folder)
 
 
 def write(artifact: Artifact) -> None:
@@ -92,49 +94,59 @@ def write(artifact: Artifact) -> None:
         "notes": artifact.notes,
         "files": digests,
     }
-    older = _files_of(folder)
-    unused = set(stored.values()) - older
+    text = json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=2)
+    for_c = files_for_c(artifact.signatures, artifact.target, artifact.files, stored)
+    contents: dict[Path, bytes | Path] = {stored[n]: path for n, path in artifact.files.items()}
+    contents |= {folder / name: content for name, content in for_c.items()}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, path in artifact.files.items():
-            with path.open("rb") as content:
-                _write_atomically(stored[name], content)
-        text = f"{json.dumps(manifest, indent=2)}\n"
-        _write_atomically(folder / MANIFEST, io.BytesIO(text.encode()))
-        unused = older - set(stored.values())
-        for name, extra in files_for_c(artifact.signatures, artifact.target, stored).items():
-            _write_atomically(folder / name, io.BytesIO(extra))
+        with sole_writer(folder):
+            older = _files_of(folder)
+            for ruin in _ruins(folder, artifact.files) - older:
+                ruin.unlink()
+            replace_files(contents | {folder / MANIFEST: f"{text}\n".encode()})
+            for path in older - contents.keys():
+                with contextlib.suppress(OSError):
+                    path.unlink()
     except OSError as error:
         raise _unwritable(folder, error) from None
-    finally:
-        for path in unused:
-            with contextlib.suppress(OSError):
-                path.unlink()
+
+
+def _require_known_format(folder: Path, manifest: Any) -> None:
+    if int(manifest["format"]) > FORMAT:
+        raise ArtifactError(
+            f"{folder} has artifact format {manifest['format']}, and this metasched reads and "
+            f"writes format {FORMAT}. Upgrade metasched, or use another folder."
+        )
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    """Of all that loading depends on. A changed bound or shape could make a kernel misbehave."""
+    parts = [manifest[key] for key in ("format", "signatures", "target", "files")]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _files_of(folder: Path) -> set[Path]:
+    """Those of the artifact that is there now. One of a newer format is not ours to replace."""
     try:
-        files = json.loads((folder / MANIFEST).read_bytes())["files"]
-        return {folder / _stored_name(name, digest) for name, digest in files.items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        _require_known_format(folder, manifest)
+        return {folder / _stored_name(name, digest) for name, digest in manifest["files"].items()}
+    except ArtifactError:
+        raise
+    except (OSError, *_UNREADABLE):
         return set()
 
 
-def _write_atomically(path: Path, content: BinaryIO) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            shutil.copyfileobj(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _ruins(folder: Path, names: Iterable[str]) -> set[Path]:
+    """Files that are named as exports name theirs, finished or not."""
+    patterns = [_stored_name(name, "@").replace("@", "[0-9a-f]" * _NAMED_DIGITS) for name in names]
+    patterns += [f".{pattern}.*.partial" for pattern in patterns]
+    return {path for pattern in patterns for path in folder.glob(pattern)}
 
 
 def _stored_name(name: str, digest: str) -> str:
     path = Path(name)
-    return Path(f"{path.stem}-{digest[:12]}{path.suffix}").name
+    return Path(f"{path.stem}-{digest[:_NAMED_DIGITS]}{path.suffix}").name
 
 
 def _digest(path: Path) -> str:

@@ -16,17 +16,20 @@ INDEX = "metasched.txt"
 
 
 def files_for_c(
-    signatures: Sequence[Signature], target: Mapping[str, Any], files: Mapping[str, Path]
+    signatures: Sequence[Signature],
+    target: Mapping[str, Any],
+    files: Mapping[str, Path],
+    stored: Mapping[str, Path],
 ) -> dict[str, bytes]:
-    """`files` are the artifact's, where they now lie."""
+    """`files` are the artifact's, and `stored` says where each will lie."""
     if target["kind"] != "cpu":
         return {}
     ffi, tvm = runtime.library_paths()
     lines = ["format 1", *(f"feature {host.FEATURE_FLAGS[name]}" for name in target["features"])]
     lines += [f"threads {target['threads']}", f"ffi {ffi}", f"runtime {tvm}"]
-    lines.append(f"library {files[runtime.LIBRARY].name}")
+    lines.append(f"library {stored[runtime.LIBRARY].name}")
     if weights := files.get(WEIGHTS):
-        blob = Argument(weights.name, "uint8", (weights.stat().st_size,))
+        blob = Argument(stored[WEIGHTS].name, "uint8", (weights.stat().st_size,))
         lines.append(f"weights {_describe(0, 'w', blob)}")
     for variant, signature in enumerate(signatures):
         lines += [f"argument {line}" for line in _arguments(variant, signature)]

@@ -1,14 +1,14 @@
 """Writing a command's result to the file that `-o` names."""
 
-import os
 from pathlib import Path
 
 from metasched.errors import UsageError
+from metasched.files import replace_files, sole_writer
 
 
 def write_result(path: Path, text: str) -> None:
     """All of it or nothing, and never over a store."""
-    from metasched.store.exchange import is_database
+    from metasched.store.database import is_database
 
     content = text.encode(errors="backslashreplace")
     try:
@@ -17,16 +17,7 @@ def write_result(path: Path, text: str) -> None:
         elif is_database(path):
             raise UsageError(f"{path} is a database. Give -o another file.")
         else:
-            _replace(path.resolve(), content)
+            with sole_writer(path.resolve().parent):
+                replace_files({path.resolve(): content})
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}.") from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -47,6 +47,10 @@ def main(args: list[str] | None = None) -> None:
     except MetaschedError as error:
         click.echo(f"error: {error}", err=True)
         status = 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        click.echo(f"error: {place}{error.strerror or error}.", err=True)
+        status = 1
     except (click.Abort, KeyboardInterrupt):
         click.echo("interrupted", err=True)
         status = 130

@@ -1,0 +1,169 @@
+"""kill -9, at any moment. METASCHED_KILLS says how many random ones, and METASCHED_SEED which."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import metasched
+from metasched.measure.scratch import Scratch
+from metasched.store.records import summaries
+
+WORKLOAD = "matmul:m=48,n=64,k=32"
+KILLS = int(os.environ.get("METASCHED_KILLS", "3"))
+NEW_TRIALS = 10
+REPORTING_EVERY_TRIAL = (
+    "from metasched.cli import main, progress; progress._QUIET_SECONDS = -1; main.main()"
+)
+
+
+def family_of(tuner):
+    return [tuner, *tuner.children(recursive=True)]
+
+
+def kill_all(tuner):
+    """As a power cut or a container's end would, which leaves nobody to tidy up."""
+    family = family_of(tuner)
+    for how in (signal.SIGSTOP, signal.SIGKILL):
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(how)
+
+
+WAYS = [kill_all, psutil.Popen.kill, lambda tuner: os.killpg(tuner.pid, signal.SIGKILL)]
+
+
+def stored_trials():
+    with contextlib.closing(metasched.Store()) as store:
+        assert store.execute("PRAGMA integrity_check") == [("ok",)]
+        return sum(study.trials for study in summaries(store))
+
+
+def assert_right(folder):
+    a, b = np.ones((48, 32), "f"), np.ones((32, 64), "f")
+    np.testing.assert_array_equal(metasched.load(folder)(a, b), a @ b)
+
+
+def survivors(folder):
+    """Workers and compilers all have a path under `folder` on their command lines."""
+    for _ in range(600):
+        found = psutil.process_iter(["cmdline"])
+        if not (alive := [p for p in found if str(folder) in " ".join(p.info["cmdline"] or ())]):
+            break
+        time.sleep(0.1)
+    return alive
+
+
+def test_kills_at_random_moments(tmp_path):
+    seed = int(os.environ.get("METASCHED_SEED") or random.randrange(1 << 32))
+    print(f"METASCHED_SEED={seed}")
+    rng, scratch, out = random.Random(seed), tmp_path / "tmp", tmp_path / "out"
+    scratch.mkdir()
+
+    def start(trials):
+        arguments = "tune", WORKLOAD, "-o", str(out), "--trials", str(trials)
+        return psutil.Popen(
+            [sys.executable, "-c", REPORTING_EVERY_TRIAL, *arguments],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            env={**os.environ, "TMPDIR": str(scratch)},
+            start_new_session=True,
+        )
+
+    kills = 0
+    while kills < KILLS:
+        before, ruins = stored_trials(), list(scratch.iterdir())
+        # Killed while it starts, among its trials, or in its final and export.
+        lines, seconds = rng.choice(
+            [(0, 3), *[(rng.randint(1, NEW_TRIALS), 0.3)] * 2, (NEW_TRIALS + 1, 1.5)]
+        )
+        with start(before + NEW_TRIALS) as tuner:
+            said = "".join(tuner.stderr.readline() for _ in range(lines))
+            time.sleep(rng.uniform(0, seconds))
+            WAYS[kills % len(WAYS)](tuner)
+            said += tuner.stderr.read()
+        assert tuner.returncode in (0, -signal.SIGKILL), said
+        kills += tuner.returncode != 0
+        reported = max(map(int, re.findall(r"(\d+) trials", said)), default=0)
+        print(f"status {tuner.returncode} after {lines} lines: {reported} trials reported")
+        assert survivors(tmp_path) == []
+        assert stored_trials() >= before + reported
+        assert not (said and any(ruin.exists() for ruin in ruins))
+        if (out / "metasched.json").exists():
+            assert_right(out)
+
+    wanted = stored_trials() + 1
+    with start(wanted) as tuner:
+        said = tuner.stderr.read()
+    assert tuner.returncode == 0, said
+    assert stored_trials() == wanted
+    assert_right(out)
+    assert list(scratch.iterdir()) == []
+    assert len(list(out.iterdir())) == 5
+
+
+EXPORT_THAT_DIES = """
+import dataclasses, itertools, os, sys
+from pathlib import Path
+from metasched.artifact.folder import Artifact, write
+
+steps = itertools.count(-int(sys.argv[3]))
+def mortal(function):
+    return lambda *args: function(*args) if next(steps) else os.kill(os.getpid(), 9)
+os.fsync, Path.replace = mortal(os.fsync), mortal(Path.replace)
+write(dataclasses.replace(Artifact.read(Path(sys.argv[1])), folder=Path(sys.argv[2])))
+"""
+
+
+@pytest.mark.parametrize("step", [0, 4, 6, 9])
+def test_a_kill_inside_an_export_leaves_the_old_artifact(tmp_path, step):
+    old, new = tmp_path / "old", tmp_path / "new"
+    metasched.build(WORKLOAD, output=old)
+    metasched.build("matmul:m=4,n=4,k=4", output=new)
+    files = set(old.iterdir())
+    export = subprocess.run([sys.executable, "-c", EXPORT_THAT_DIES, new, old, str(step)])
+    assert export.returncode == -signal.SIGKILL
+    assert_right(old)
+    metasched.build(WORKLOAD, output=old)
+    assert set(old.iterdir()) == files
+
+
+WRITE_THAT_DIES = """
+import os
+from metasched.store.database import Database
+store = Database()
+store.execute("PRAGMA cache_size = 1")
+with store.transaction():
+    store.execute("UPDATE trials SET features = zeroblob(100000), latency = 0")
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_kill_inside_a_write_is_undone_even_by_a_reader(tmp_path):
+    metasched.tune(WORKLOAD, trials=2)
+    whole = (tmp_path / "records.db").read_bytes()
+    subprocess.run([sys.executable, "-c", WRITE_THAT_DIES])
+    assert (tmp_path / "records.db").read_bytes() != whole
+    assert metasched.build(WORKLOAD, output=tmp_path / "out").sources == ["records"]
+    assert (tmp_path / "records.db").read_bytes() == whole
+    assert not (tmp_path / "records.db-journal").exists()
+
+
+def test_only_abandoned_temporary_files_are_cleared(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    live, dead, precious = Scratch(), Scratch(), tmp_path / "precious"
+    os.close(dead.lock)
+    (precious / "data").mkdir(parents=True)
+    (tmp_path / f"{dead.path.name}-link").symlink_to(precious)
+    Scratch().close()
+    assert [path.exists() for path in (live.path, dead.path, precious / "data")] == [1, 0, 1]
+    live.close()
