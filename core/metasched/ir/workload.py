@@ -13,8 +13,10 @@ import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
 from metasched.errors import UsageError, unknown
+from metasched.ir import limits
 from metasched.ir.exprs import constant, find
 from metasched.ir.gathers import index_range
+from metasched.ir.saved import load_func
 from metasched.ir.signature import Argument
 
 
@@ -38,7 +40,10 @@ class Workload:
     ) -> "Workload":
         """From a PrimFunc, a list of TE tensors with the inputs first, or their maker."""
         func = _normalise(_prim_func(definition, name))
-        return cls(name, func, _arguments(func, name)).with_constants(constants)
+        limits.require_few_blocks(len(find(func.body, s_tir.SBlock)) - 1, name)
+        workload = cls(name, func, _arguments(func, name))
+        limits.require_modest_tensors(workload.nbytes, name)
+        return workload.with_constants(constants)
 
     def with_constants(self, names: Iterable[str]) -> "Workload":
         """This workload with the named inputs constant, so that they may be packed once."""
@@ -97,7 +102,7 @@ class Workload:
 # A worker gets the same workload with every job. Sharing one object shares what is cached on it.
 @functools.lru_cache(maxsize=256)
 def _restore(name: str, func_json: str, constants: tuple[str, ...], is_cold: bool) -> Workload:
-    workload = Workload.of(ir.load_json(func_json), name=name, constants=constants)
+    workload = Workload.of(load_func(func_json), name=name, constants=constants)
     return workload.cold() if is_cold else workload
 
 
@@ -135,6 +140,7 @@ def _prim_func(definition: Any, name: str) -> tirx.PrimFunc:
             f"{name} gives a {type(definition).__name__}. A workload is a PrimFunc, "
             "or a list of TE tensors with the inputs first and then the outputs."
         )
+    limits.require_few_stages([item for item in definition if isinstance(item, te.Tensor)], name)
     try:
         return te.create_prim_func(list(definition))
     except Exception as error:

@@ -15,8 +15,12 @@ FORMAT = 1
 MAX_BYTES = 256 << 10
 MAX_NODES = 20_000
 MAX_DEPTH = 32
+MAX_ANCESTORS = 32
 OWN_KEYS = "x-"
 """Top-level keys that start so are the writer's own, as a place for anchors."""
+
+_TOO_DEEP = f"nesting may be at most {MAX_DEPTH} deep."
+_TOO_MANY = f"a manifest may expand to at most {MAX_NODES} values."
 
 Location = tuple[int | str, ...]
 
@@ -71,8 +75,26 @@ class Manifest(
     """Within each phase, rules run in this order."""
 
 
+class _TooLarge(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     """Reads `064` as 64, `1:30` and dates as text. YAML 1.1 would give 52, 90 and an object."""
+
+    _nodes = 0
+
+    def fetch_more_tokens(self) -> None:
+        """Give up early: a token costs time in proportion to the brackets that are open."""
+        if self.flow_level + len(self.indents) > MAX_DEPTH:
+            raise _TooLarge(_TOO_DEEP)
+        super().fetch_more_tokens()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > MAX_NODES:
+            raise _TooLarge(_TOO_MANY)
+        return super().compose_node(parent, index)
 
     def construct_number(self, node: yaml.ScalarNode) -> object:
         text = str(self.construct_scalar(node))
@@ -104,11 +126,11 @@ class ManifestFile:
         if len(data) > MAX_BYTES:
             raise UsageError(f"{path}: a manifest may have at most {MAX_BYTES >> 10} KiB.")
         try:
-            root = yaml.compose(data, yaml.SafeLoader)  # Given bytes, it knows BOMs and UTF-16.
+            root = yaml.compose(data, _Loader)  # Given bytes, it knows BOMs and UTF-16.
         except yaml.YAMLError as error:
             raise _malformed(path, data, error) from None
-        except RecursionError:
-            raise UsageError(f"{path}: nesting may be at most {MAX_DEPTH} deep.") from None
+        except _TooLarge as error:
+            raise UsageError(f"{path}: {error}") from None
         if not isinstance(root, yaml.MappingNode) or root.tag.endswith(":set"):
             raise UsageError(f"{path}:1: a manifest is a mapping that starts with 'version: 1'.")
         file = cls(path, data, root)
@@ -158,13 +180,19 @@ class ManifestFile:
 
     def _check_tree(self) -> None:
         """Refuse duplicate keys, and trees that aliases blow up or tie in a loop."""
-        pending = [(self.root, 0)]
+        pending, text = [(self.root, 0)], 0
         for _ in range(MAX_NODES):
             if not pending:
                 return
             node, depth = pending.pop()
             if depth > MAX_DEPTH:
-                raise UsageError(f"{self.path}: nesting may be at most {MAX_DEPTH} deep.")
+                raise UsageError(f"{self.path}: {_TOO_DEEP}")
+            if isinstance(node, yaml.ScalarNode):
+                text += len(node.value)
+            if text > MAX_BYTES:
+                raise UsageError(
+                    f"{self.path}: a manifest may expand to at most {MAX_BYTES >> 10} KiB."
+                )
             if isinstance(node, yaml.SequenceNode):
                 pending += [(item, depth + 1) for item in node.value]
             elif isinstance(node, yaml.MappingNode):
@@ -178,8 +206,8 @@ class ManifestFile:
                             line, f"the key '{key.value}' appears twice. Keep one."
                         )
                     seen.add(key.value)
-                    pending.append((value, depth + 1))
-        raise UsageError(f"{self.path}: a manifest may expand to at most {MAX_NODES} values.")
+                    pending += [(key, depth + 1), (value, depth + 1)]
+        raise UsageError(f"{self.path}: {_TOO_MANY}")
 
     def _error_at(self, line: int, message: str) -> UsageError:
         slip = slip_near(self.data, line)

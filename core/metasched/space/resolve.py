@@ -13,7 +13,7 @@ from metasched.errors import UsageError, unknown
 from metasched.language.rule import Rule
 from metasched.plugins.registry import Registry
 from metasched.space.handwritten import ScheduleFunction, space_of
-from metasched.space.manifest import Entry, Location, ManifestFile
+from metasched.space.manifest import MAX_ANCESTORS, Entry, Location, ManifestFile
 from metasched.space.space import Space
 
 SpaceLike: TypeAlias = str | os.PathLike[str] | Space | ScheduleFunction
@@ -82,6 +82,8 @@ def _resolve(path: Path, registry: Registry, children: tuple[Path, ...]) -> Spac
             if any(parent_path.samefile(link) for link in chain):
                 cycle = " -> ".join(link.name for link in (*chain, parent_path))
                 raise UsageError(f"'extends' goes in a circle: {cycle}. Break it.")
+            if len(chain) > MAX_ANCESTORS:
+                raise UsageError(f"a chain of 'extends' may be at most {MAX_ANCESTORS} long.")
         parent = _resolve(parent_path, registry, chain)
     for position, plugin in enumerate(manifest.requires):
         with _blame(file, ("requires", position)):
