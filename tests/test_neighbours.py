@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tuners take tur
 
 SMALL = "matmul:m=16,n=32,k=16"
 NOBODY = 65534
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
 QUEUER = """
 import os, sys
@@ -47,8 +48,7 @@ def queuer():
 
         def start(is_alone, cores=None, user=None):
             source = QUEUER.format(is_alone=is_alone, cores=cores, user=user)
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", source], **pipes))
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", source], **PIPES))
             stack.callback(process.kill)
             assert process.stdout.readline()
             return process
@@ -152,20 +152,27 @@ def logged(job, log=sys.argv[1]):
         return result
     return call
 
-start = Pool._start
+start, _ = Pool._start, metasched.tune
 Pool._start = lambda pool, job, limits: start(pool, logged(job), limits)
-print(metasched.tune(sys.argv[2], trials=12).trials)
+print("ready", flush=True)
+result = metasched.tune(input(), trials=12, seed=int(sys.argv[2]), output=sys.argv[3])
+assert not result.failures and result.trials + result.reused == 12
 """
 
 
 def test_two_tuners_share_a_store_and_never_work_while_the_other_times(tmp_path):
-    logs, shapes = [tmp_path / "first", tmp_path / "second"], [SMALL, "matmul:m=32,n=16,k=16"]
+    logs = [tmp_path / "first", tmp_path / "second"]
     tuners = [
-        subprocess.Popen([sys.executable, "-c", TUNER, *job], stdout=subprocess.PIPE)
-        for job in zip(logs, shapes, strict=True)
+        subprocess.Popen([sys.executable, "-c", TUNER, log, str(seed), tmp_path / "out"], **PIPES)
+        for seed, log in enumerate(logs)
     ]
-    assert [tuner.communicate(timeout=200)[0] for tuner in tuners] == [b"12\n"] * 2
-    assert [metasched.tune(shape, trials=12).reused for shape in shapes] == [12, 12]
+    assert all(tuner.stdout.readline() for tuner in tuners)
+    for tuner in tuners:
+        tuner.stdin.write(SMALL.encode())
+        tuner.stdin.close()
+    assert [tuner.wait(timeout=200) for tuner in tuners] == [0, 0]
+    assert metasched.tune(SMALL, trials=1).reused >= 12
+    assert metasched.load(tmp_path / "out").name == SMALL
 
     first, second = (
         [(float(a), float(b), kind) for a, b, kind in map(str.split, log.read_text().splitlines())]

@@ -43,8 +43,8 @@ def records(context: click.Context, db: Path | None, as_json: bool) -> None:
 def list_studies(db: Path | None, as_json: bool) -> None:
     """List the studies, the most recently tuned first. This is the default."""
     options.import_compiler()
+    from metasched.store.database import default_path
     from metasched.store.records import summaries
-    from metasched.store.store import default_path
 
     studies = summaries(_open(db)) if db or default_path().exists() else []
     if as_json:
@@ -133,7 +133,7 @@ def prune(
     keep: int, older_than: int, ids: tuple[int, ...], dry_run: bool, db: Path | None, as_json: bool
 ) -> None:
     """Delete all but the fastest trials of each study, and shrink the file."""
-    store = _open(db)
+    store = _open(db, is_read_only=False)
     from metasched.store.records import prune, summaries
 
     studies = summaries(store, ids)
@@ -143,11 +143,12 @@ def prune(
     options.print_result(as_json, vars(pruned), text)
 
 
-def _open(db: Path | None) -> Store:
+def _open(db: Path | None, *, is_read_only: bool = True) -> Store:
     options.import_compiler()
     from metasched.store.records import open_existing
 
-    return click.get_current_context().with_resource(contextlib.closing(open_existing(db)))
+    store = open_existing(db, is_read_only=is_read_only)
+    return click.get_current_context().with_resource(contextlib.closing(store))
 
 
 COMMANDS = [records]

@@ -46,7 +46,7 @@ def build(
     address = ClusterAddress.of(cluster, allow_unencrypted)
     with (
         open_session(workload, settings, cluster=address) as session,
-        contextlib.closing(Store(db)) as store,
+        contextlib.closing(Store(db, is_read_only=True)) as store,
     ):
         warnings: list[str] = []
         options = [picks(session, store, t.workload, warnings) for t in session.program.tasks]

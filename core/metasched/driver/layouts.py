@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from metasched.driver.session import Session
+from metasched.driver.vetting import vetted_records
 from metasched.ir.program import Program
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
@@ -62,7 +63,7 @@ def _alternatives(
     session: Session, store: Store, workload: Workload, leader: Candidate
 ) -> Iterator[Candidate]:
     """The task's own records, and then its defaults with more and more of the leader's choices."""
-    yield from filter(None, (r.candidate for r in store.best(workload, session.target, _RECORDS)))
+    yield from (record for record, _ in vetted_records(session, store, workload, _RECORDS, []))
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)
     choices = [(decision.site, decision.value) for decision in leader.decisions]
     for count in range(len(choices) + 1):

@@ -9,6 +9,7 @@ from typing import Literal
 from metasched.driver.export import Exported, ExportRefused, export
 from metasched.driver.layouts import agreeing_kernels
 from metasched.driver.session import Session
+from metasched.driver.vetting import vetted_records
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
 from metasched.language.trial import UNTUNED, Candidate, Failure
@@ -32,9 +33,8 @@ def picks(
     session: Session, store: Store, workload: Workload, warnings: list[str]
 ) -> Iterator[Pick]:
     """Schedules to try, best first."""
-    for record in store.best(workload, session.target, limit=_RECORDS):
-        assert record.candidate is not None
-        yield Pick("records", record.candidate, record.latency)
+    for record in vetted_records(session, store, workload, _RECORDS, warnings):
+        yield Pick("records", *record)
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)
     default = proposer.attempt([Recipe()], Deadline())[0]
     if isinstance(default, Failure):

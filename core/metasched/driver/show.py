@@ -8,7 +8,7 @@ from typing import Literal
 from metasched.artifact.folder import MANIFEST, Artifact
 from metasched.driver.export import SCHEDULES
 from metasched.driver.session import Settings, discover, make_builder, read_program
-from metasched.errors import UsageError
+from metasched.errors import Reject, UsageError
 from metasched.ir.staging import stage
 from metasched.ir.workload import Workload
 from metasched.language.primitives import replay
@@ -37,7 +37,7 @@ def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> s
         space = settings.get("space")
         kind = load_space(str(space), registry).target if space else None
         builder = make_builder(registry, settings.get("target") or kind, settings.get("threads"))
-        with contextlib.closing(Store(db)) as store:
+        with contextlib.closing(Store(db, is_read_only=True)) as store:
             winners = _from_store(what, store, builder, registry, settings)
     return "\n".join(_render(workload, trace, form, builder) for workload, trace in winners)
 
@@ -70,7 +70,10 @@ def _render(workload: Workload, trace: Trace, form: Form, builder: Builder) -> s
     heading = f"# {workload.name} on {builder.target}\n"
     if form == "python":
         return heading + as_python(trace)
-    staged = stage(workload, replay(workload.func, trace, builder.intrinsics))
+    try:
+        staged = stage(workload, replay(workload.func, trace, builder.intrinsics))
+    except (Reject, LookupError, TypeError, AttributeError) as error:
+        raise UsageError(f"the schedule of {workload.name} does not replay: {error}") from error
     if form == "loops":
         return f"{heading}{staged.module.script()}\n"
     return builder.backend.source(staged, builder.target)

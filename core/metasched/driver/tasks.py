@@ -41,7 +41,8 @@ def tasks(
     """The program's tasks, the costliest first. Nothing is stored."""
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(open_session(workload, settings, compiles=False))
-        store, found = stack.enter_context(contextlib.closing(Store(db))), session.program.tasks
+        store = stack.enter_context(contextlib.closing(Store(db, is_read_only=True)))
+        found = session.program.tasks
         chosen = [next(picks(session, store, task.workload, [])) for task in found]
         basis, latencies = _latencies(session, chosen)
     costs = [

@@ -14,6 +14,7 @@ from typing_extensions import Unpack
 from metasched.artifact.folder import require_writable
 from metasched.driver.endings import Ending, ModelEnding, OperatorEnding, Outcome
 from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.vetting import vet
 from metasched.errors import UsageError
 from metasched.language.trace import Trace
 from metasched.language.trial import Failure
@@ -143,6 +144,7 @@ def tune(
         for task in session.program.tasks:
             study = store.study(task.workload, device.target, session.space.key + "+wide" * wide)
             proposer = Proposer(session.space, task.workload, device.target, session.bench.workers)
+            vet(study, proposer)
             rng = random.Random(f"{seed}/{study.size()}")  # A resumed run must not draw the same.
             state = SearchState(task.workload, proposer, model, rng, deadline, wide)
             tasks.append(TaskSearch(task, study, make_strategy(state), warm))

@@ -9,6 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from metasched.errors import UsageError
+from metasched.ir.saved import load_func
 from metasched.language.index_map import IndexMap
 from metasched.language.sampler import Decision
 
@@ -64,12 +65,17 @@ class Trace:
 
     @classmethod
     def loads(cls, text: str) -> "Trace":
-        data = _parse(text)
-        steps = tuple(
-            Step(op, tuple(_decode(args)), _frozen(results), rule)
-            for op, args, results, rule in data["steps"]
-        )
-        return cls(steps, _decisions(data), data["error"])
+        try:
+            data = _parse(text)
+            steps = tuple(
+                Step(op, tuple(_decode(args)), _frozen(results), rule)
+                for op, args, results, rule in data["steps"]
+            )
+            return cls(steps, _decisions(data), data["error"])
+        except UsageError:
+            raise
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise UsageError(f"this trace is damaged: {error}") from error
 
     @staticmethod
     def decisions_in(text: str) -> tuple[Decision, ...]:
@@ -123,7 +129,7 @@ def _decode(value: Any) -> Any:
         case {"rank": rank, "terms": terms}:
             return IndexMap(rank, terms)
         case {"ir": text}:
-            return ir.load_json(text)  # Never TVMScript: parsing that runs Python.
+            return load_func(text)
         case list():
             return [_decode(item) for item in value]
     return value

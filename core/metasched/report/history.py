@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from metasched.errors import StoreError
 from metasched.ir.workload import Workload
 from metasched.language.trial import UNTUNED, Trial
 from metasched.store.programs import Outline
@@ -58,12 +57,7 @@ class History:
     @classmethod
     def read(cls, store: Store, outline: Outline, studies: Sequence[Summary]) -> "History":
         """`studies` are those of the program's tasks, on one target and in one space."""
-        try:
-            tasks = [_task(Study(store, s.id), *outline.tasks[s.workload]) for s in studies]
-        except StoreError:
-            raise
-        except (ValueError, KeyError, TypeError) as error:
-            raise StoreError(f"{store.path} holds a damaged record: {error!r}.") from error
+        tasks = [_task(Study(store, s.id), *outline.tasks[s.workload]) for s in studies]
         recorded = {study.workload for study in studies}
         return cls(
             outline.name,
@@ -106,18 +100,10 @@ class History:
 
 
 def _task(study: Study, name: str, weight: int) -> TaskHistory:
-    store = study.store
-    times = store.execute(
-        "SELECT created FROM trials WHERE study = ? AND fingerprint IS NOT ? ORDER BY id",
+    times = study.store.execute(
+        "SELECT created + 0 FROM trials WHERE study = ? AND fingerprint IS NOT ? ORDER BY id",
         (study.id, UNTUNED.fingerprint),
     )
     trials = study.trials(limit=len(times))  # A search may be adding more.
-    if not all(trial.latency > 0 for trial in trials):
-        raise ValueError("a latency is not positive")
-    fastest = store.execute(
-        "SELECT fingerprint, trace, features, standing FROM trials "
-        "WHERE study = ? AND standing IS NOT NULL ORDER BY standing LIMIT 1",
-        (study.id,),
-    )
-    winner = next((Trial(store.candidate(*row[:3]), row[3]) for row in fastest), None)
+    winner = next(iter(study.best(1)), None)
     return TaskHistory(name, weight, study.workload(), trials, [t for (t,) in times], winner)

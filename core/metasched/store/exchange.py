@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -14,16 +13,13 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from metasched.errors import UsageError
-from metasched.ir.workload import Workload
 from metasched.language.distributions import Value
-from metasched.language.trace import Trace
 from metasched.language.trial import Cause
-from metasched.store import kinship
+from metasched.store import untrusted
+from metasched.store.database import is_database
 from metasched.store.records import Summary, summaries
 from metasched.store.store import Store
 
-_SQLITE_HEADER = b"SQLite format 3\0"
-_MAX_UNPACKED = 256 << 20
 _CSV_COLUMNS = (
     *("name", "target", "space", "fingerprint", "latency_s", "standing_s"),
     *("cause", "detail", "created", "decisions"),
@@ -63,7 +59,7 @@ class Record(pydantic.BaseModel, extra="forbid", ser_json_bytes="base64", val_js
             raise ValueError("its fingerprint, trace and features do not fit together")
         if self.trace is not None:
             with _decoding("trace"):
-                decisions = Trace.decisions_in(_unpack(self.trace))
+                decisions = untrusted.decisions_in(self.trace)
                 self.decisions = {d.site: d.value for d in decisions if d.choices > 1}
         return self
 
@@ -109,13 +105,6 @@ def as_csv(records: Iterable[Record]) -> str:
     return text.getvalue()
 
 
-def is_database(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
-
-
 def read(path: Path) -> list[Record]:
     """All the records in another store, or in an export as JSON Lines."""
     try:
@@ -123,7 +112,7 @@ def read(path: Path) -> list[Record]:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}.") from None
     if data is None:
-        with contextlib.closing(Store(path)) as store:
+        with contextlib.closing(Store(path, is_read_only=True)) as store:
             return list(records_of(store, reversed(summaries(store))))
     text = data.decode(json.detect_encoding(data), errors="replace")
     if text.startswith(",".join(_CSV_COLUMNS[:2])):
@@ -152,19 +141,11 @@ def merge(store: Store, records: Sequence[Record]) -> Merged:
 def _study_for(store: Store, members: Sequence[Record]) -> int:
     first = members[0]
     with _located(f"the study '{first.name}'"), _decoding("workload"):
-        workload = Workload.from_json(json.loads(_unpack(first.definition)))
+        workload = untrusted.workload_in(first.definition)
         if workload.key != first.workload:
             raise ValueError("it does not match its key")
-    family, extents = kinship.classify(workload)
-    key, used = (first.workload, first.target, first.space), max(r.created for r in members)
-    store.execute(
-        "INSERT INTO studies (workload, target, space, name, definition, used, family, extents) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
-        "ON CONFLICT (workload, target, space) DO UPDATE SET used = max(used, excluded.used)",
-        (*key, first.name, first.definition, used, family, json.dumps(extents)),
-    )
-    rows = store.execute("SELECT id FROM studies WHERE (workload, target, space) = (?, ?, ?)", key)
-    return int(rows[0][0])
+    used = max(record.created for record in members)
+    return store.enter(workload, first.target, first.space, used).id
 
 
 def _add(store: Store, study: int, record: Record) -> bool:
@@ -182,10 +163,6 @@ def _add(store: Store, study: int, record: Record) -> bool:
         (*identity, record.latency_s, record.standing_s, record.cause, record.detail),
     )
     return True
-
-
-def _unpack(packed: bytes) -> str:
-    return zlib.decompressobj().decompress(packed, _MAX_UNPACKED).decode()
 
 
 def _inert(cell: Any) -> Any:

@@ -59,7 +59,7 @@ def outline_around(store: Store, study: Summary) -> Outline:
             "ORDER BY used DESC",
             (study.target, study.space),
         ):
-            with store.explained():
+            with store.decoding():
                 if study.workload in (listed := json.loads(tasks)):
                     return Outline(
                         name, {key: (*task,) for key, task in listed.items()}, space_name

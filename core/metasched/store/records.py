@@ -8,7 +8,8 @@ from pathlib import Path
 
 from metasched.errors import StoreError, UsageError
 from metasched.language.trial import UNTUNED
-from metasched.store.store import Store, default_path
+from metasched.store.database import default_path
+from metasched.store.store import Store
 
 _DAY = 86400
 
@@ -42,19 +43,20 @@ class Pruned:
     studies: int
 
 
-def open_existing(path: Path | None) -> Store:
+def open_existing(path: Path | None, *, is_read_only: bool = True) -> Store:
     """`Store`, but one that is missing is an error and is not created."""
     chosen = default_path() if path is None else path
     if not chosen.exists():
         raise StoreError(f"there is no store at {chosen}. Tune something, or choose another --db.")
-    return Store(chosen)
+    return Store(chosen, is_read_only=is_read_only)
 
 
 def summaries(store: Store, ids: Collection[int] = ()) -> list[Summary]:
     """The studies with these ids, or all, the most recently tuned first."""
     rows = store.execute(
-        "SELECT studies.id, name, workload, target, space, used, "
-        "count(trials.id) FILTER (WHERE fingerprint IS NOT ?), count(cause), min(standing) "
+        # The casts let a damaged study be listed, so that it can be pruned.
+        "SELECT studies.id, name || '', workload || '', target || '', space || '', used + 0, "
+        "count(trials.id) FILTER (WHERE fingerprint IS NOT ?), count(cause), min(standing) + 0 "
         "FROM studies LEFT JOIN trials ON study = studies.id "
         "GROUP BY studies.id ORDER BY used DESC, studies.id DESC",
         (UNTUNED.fingerprint,),
