@@ -56,7 +56,7 @@ def assert_refused(cli, db, commands, message):
         (lambda data: data[:PAGE] + bytes(len(data) - PAGE), "damaged"),
         (lambda data: data.replace(b"CREATE TABLE trials", b"CREATE TA\xffLE trials"), "store"),
         (lambda data: data.replace(b"\n", b"\r\n"), "damaged"),
-        (lambda data: random.Random(0).randbytes(len(data)), "not a database"),
+        (lambda data: random.Random(0).randbytes(len(data)), "is not a"),
         (lambda data: data[:63] + b"\2" + data[64:], "Upgrade"),
     ],
     ids=["cut short", "zeroed", "schema", "sent as text", "noise", "newer"],

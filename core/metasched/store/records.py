@@ -56,7 +56,8 @@ def summaries(store: Store, ids: Collection[int] = ()) -> list[Summary]:
     rows = store.execute(
         # The casts let a damaged study be listed, so that it can be pruned.
         "SELECT studies.id, name || '', workload || '', target || '', space || '', used + 0, "
-        "count(trials.id) FILTER (WHERE fingerprint IS NOT ?), count(cause), min(standing) + 0 "
+        "count(trials.id) FILTER (WHERE fingerprint IS NOT ?), count(cause), "
+        "min(standing) FILTER (WHERE standing > 0) + 0 "
         "FROM studies LEFT JOIN trials ON study = studies.id "
         "GROUP BY studies.id ORDER BY used DESC, studies.id DESC",
         (UNTUNED.fingerprint,),
