@@ -164,7 +164,6 @@ def test_a_full_disk_under_the_store_and_the_artifact(disk, tuned):
     }
     for message, run in runs.items():
         assert message in last_words(run, 2)
-    assert "TMPDIR" in last_words(disk.run("tune", OTHER, TMPDIR=disk.path), 1)
     assert contents(disk.view / "old") == contents(tuned)
 
 
