@@ -11,12 +11,12 @@ from metasched.language.trial import Candidate
 
 MAX_UNPACKED_BYTES = 64 << 20
 
-_WAYS_OUT = re.compile(
-    r"call_(\w*extern|\w*packed|ffi|tir)|func_call|GlobalVar"  # Calls of a function by its name.
-    r"|pragma_import"  # LLVM or C source, or the path of some.
-    r"|[;(]"  # A name that would be a statement in generated source.
-    r"|\\u00[0-7]"  # An escape that could spell any of those.
+_WAYS_OUT = (
+    *("_extern", "call_packed", "call_cpacked", "call_trace", "call_ffi", "func_call", "GlobalVar"),
+    "pragma_import",  # LLVM or C source, or the path of some.
+    *";(",  # A name that would be a statement in generated source.
 )
+_ESCAPED_ASCII = re.compile(r"u00[0-7]")  # It could spell any of those.
 
 
 def decisions_in(trace: bytes) -> tuple[Decision, ...]:
@@ -29,7 +29,8 @@ def workload_in(definition: bytes) -> Workload:
 
 def reaches_out(candidate: Candidate) -> bool:
     """Whether its trace might bring in code beyond loops, arithmetic and installed intrinsics."""
-    return bool(_WAYS_OUT.search(_unpack(candidate.packed_trace)))
+    text = _unpack(candidate.packed_trace)
+    return any(sign in text for sign in _WAYS_OUT) or bool(_ESCAPED_ASCII.search(text))
 
 
 def _unpack(packed: bytes) -> str:
