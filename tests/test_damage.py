@@ -18,13 +18,6 @@ READERS = [["build", SMALL, "-o", "new"], ["show"], ["report"], ["records", "exp
 WRITERS = [["tune", SMALL, "--trials", 5], ["records", "prune", "--keep", 1]]
 
 
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
-    metasched.tune(SMALL, trials=4, output=folder / "out", db=folder / "records.db")
-    return folder
-
-
 @pytest.fixture
 def db(tuned, tmp_path):
     return shutil.copy(tuned / "records.db", tmp_path / "records.db")

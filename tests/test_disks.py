@@ -19,13 +19,6 @@ from metasched.driver import export
 SMALL, OTHER = "matmul:m=16,n=32,k=16", "matmul:m=32,n=16,k=16"
 
 
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tuned")
-    metasched.tune(SMALL, trials=2, output=folder / "out", db=folder / "records.db")
-    return folder
-
-
 @pytest.fixture
 def old(tuned, tmp_path):
     return shutil.copytree(tuned, tmp_path / "old")
@@ -101,11 +94,12 @@ def test_a_store_that_cannot_grow_keeps_every_reported_trial(old):
     with pytest.raises(StoreError, match="disk may be full"), contextlib.ExitStack() as stack:
 
         def on_progress(progress):
-            if (reported.append(progress.trials) or progress.trials) == 1:
+            reported.append(progress.trials)
+            if progress.trials == 1:
                 stack.enter_context(files_of_at_most(db.stat().st_size))
 
         metasched.tune(SMALL, trials=500, db=db, on_progress=on_progress)
-    assert metasched.tune(SMALL, trials=1, db=db).reused == 2 + reported[-1]
+    assert metasched.tune(SMALL, trials=1, db=db).reused == 4 + reported[-1]
 
 
 @pytest.mark.parametrize("size", [0, 4096])

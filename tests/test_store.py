@@ -62,6 +62,16 @@ def test_a_final_supersedes_lucky_timings(store, candidates):
     assert len(study.trials()) == 3
 
 
+def test_a_final_spares_what_another_tuner_finds_meanwhile(store, candidates):
+    workload, target = testing.workload(SMALL), testing.processor()
+    ours, theirs = (store.study(workload, target, "space") for _ in range(2))
+    ours.add(Trial(candidates[0], 2.0))
+    final = ours.contenders(5)
+    theirs.add(Trial(candidates[1], 1.0))
+    ours.settle(final)
+    assert [trial.latency for trial in theirs.contenders(5)] == [1.0, 2.0]
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [("PRAGMA user_version = 2", "format 2.*Upgrade"), ("PRAGMA application_id = 0", "another")],

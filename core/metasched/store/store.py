@@ -5,7 +5,7 @@ import math
 import time
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -80,12 +80,14 @@ class Store(Database):
             return Trial(Candidate(fingerprint, trace, decisions, vector), result)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Study:
     """The trials of one workload, on one target, in one space."""
 
     store: Store
     id: int
+    _entries_closed: float = field(default=math.inf, compare=False)
+    """When the contenders were last picked. Another tuner's later trials have lost no final."""
 
     def size(self) -> int:
         return int(
@@ -133,6 +135,7 @@ class Study:
 
         Programs that compile to the same code share one timing, and only the first of them counts.
         """
+        self._entries_closed = time.time()
         rows = self.store.execute(
             f"SELECT {_CANDIDATE}, standing, min(id) FROM trials WHERE study = ? AND standing "
             "IS NOT NULL AND cause IS NULL AND fingerprint != ? "
@@ -168,8 +171,9 @@ class Study:
             for trial in final:
                 self.add(trial)
             self.store.execute(
-                "UPDATE trials SET standing = NULL WHERE study = ? AND standing IS NOT NULL",
-                (self.id,),
+                "UPDATE trials SET standing = NULL WHERE study = ? AND standing IS NOT NULL "
+                "AND created NOT BETWEEN ? AND ?",
+                (self.id, self._entries_closed, time.time()),
             )
             self.revise(final)
 
