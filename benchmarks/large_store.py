@@ -3,7 +3,7 @@
 python benchmarks/large_store.py [RECORDS]
 
 The records are copies of real ones, under other keys and with made-up latencies. A million take
-about 2 GB in the temporary folder.
+4 GB, twice, in the temporary folder.
 """
 
 import contextlib
