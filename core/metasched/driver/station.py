@@ -13,6 +13,7 @@ from metasched.measure.cluster import Order
 from metasched.measure.deadline import Deadline
 from metasched.measure.forkserver import ForkServer
 from metasched.measure.measurer import LocalMeasurer, Measurement, Request
+from metasched.measure.neighbours import Neighbours
 from metasched.plugins.registry import Registry
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -25,6 +26,7 @@ class Station:
     def __init__(self, order: Order) -> None:
         """Raises `UsageError` if this machine cannot build and time what `order` asks for."""
         builder = make_builder(_registry(), order.target, order.threads)
+        self._neighbours = Neighbours(Deadline())
         with contextlib.ExitStack() as stack:
             self.bench = Bench(stack.enter_context(ForkServer.shared()), builder)
             stack.callback(self.bench.close)
@@ -48,4 +50,9 @@ class Station:
         """By position, those that were finished before the deadline."""
         for request in requests:
             require_memory(request.workload)
-        return dict(self.measurer.measure(requests, deadline))
+        with self._neighbours.watched():
+            return dict(self.measurer.measure(requests, deadline))
+
+    def warnings(self) -> list[str]:
+        """Of noise in its trials so far."""
+        return self._neighbours.warnings()

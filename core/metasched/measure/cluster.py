@@ -45,8 +45,11 @@ class Cluster(Measurer):
     """How many programs one of its machines compiles at once."""
     trials: Counter[str]
     """How many outcomes each worker has given."""
-    warnings: list[str]
-    """Of workers that were left out, or lost."""
+
+    @property
+    @abstractmethod
+    def warnings(self) -> list[str]:
+        """Of workers that were left out, lost or noisy."""
 
     @abstractmethod
     def attach(self, bench: Bench) -> None:

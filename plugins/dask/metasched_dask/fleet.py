@@ -41,7 +41,7 @@ class Fleet:
     def __init__(self, link: Link, order: Order, patience: float) -> None:
         self.devices: list[Member] = []
         """The workers in use. No two share any hardware."""
-        self.warnings: list[str] = []
+        self._departures: list[str] = []
         self._link = link
         self._order = order
         self._patience = patience
@@ -51,6 +51,12 @@ class Fleet:
         self._is_open = False
         self._vacancies: asyncio.PriorityQueue[tuple[int, int, Member]] = asyncio.PriorityQueue()
         self._tickets = itertools.count()
+
+    @property
+    def warnings(self) -> list[str]:
+        """Any thread may ask."""
+        members = self.devices.copy()
+        return self._departures + [f"on {m.address}, {w}" for m in members for w in m.warnings]
 
     async def open(self) -> None:
         """Raises `UsageError` unless some workers fit, and all of those are alike."""
@@ -80,7 +86,7 @@ class Fleet:
                 manned = time.monotonic()
             patience = self._patience * (_INTRODUCTION_PATIENCES if self._introductions else 1)
             if time.monotonic() > manned + patience:
-                raise MetaschedError("\n  ".join(["no worker is left.", *self.warnings]))
+                raise MetaschedError("\n  ".join(["no worker is left.", *self._departures]))
 
     async def run(self, job: Job) -> tuple[str, Any]:
         """The worker that finished it, and the result. That of a lost worker is never heard."""
@@ -136,7 +142,7 @@ class Fleet:
     def _retire(self, member: Member, ended: "asyncio.Future[Lost | Unfit]") -> None:
         reason = ended.result()
         verb = "lost" if isinstance(reason, Lost) else "left out"
-        self.warnings.append(f"{verb} the worker {member.address}: {reason}")
+        self._departures.append(f"{verb} the worker {member.address}: {reason}")
         if member in self.devices:
             self.devices.remove(member)
             self._deploy()

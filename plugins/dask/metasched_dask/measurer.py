@@ -42,7 +42,7 @@ _MIN_REFILL = 8
 class DaskCluster(Cluster):
     def __init__(self, address: ClusterAddress, order: Order) -> None:
         self._fleet = Fleet(Link(checked_url(address)), order, _patience())
-        self.trials, self.warnings = Counter(), self._fleet.warnings
+        self.trials = Counter()
         self._unsent: list[Request] = []
         self._sent: dict[futures.Future[Any], list[Request]] = {}
         self._latencies: dict[tuple[str, bytes], float] = {}
@@ -54,6 +54,10 @@ class DaskCluster(Cluster):
             raise
         self._watch: futures.Future[Any] = self._loop.start(self._fleet.watch())
         self.target, self.compilers = self._fleet.standard.target, self._fleet.standard.compilers
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._fleet.warnings
 
     def attach(self, bench: Bench) -> None:
         self._bench = bench

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Member:
         self.report: worker.Report | None = None
         self.jobs: list[Job] = []
         """Those that it has been sent, and has not answered."""
+        self.warnings: Sequence[str] = ()
         self.ended: asyncio.Future[Lost | Unfit] = asyncio.get_running_loop().create_future()
         self._link = link
         self._tuner = tuner
@@ -108,6 +109,7 @@ class Member:
             raise Unfit(reply.fault)
         if reply.error:
             raise reply.error
+        self.warnings = reply.warnings
         return reply.value
 
     async def _call(self, call: bytes, seconds: float | None) -> bytes:

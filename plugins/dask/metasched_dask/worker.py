@@ -55,6 +55,8 @@ class Reply:
     """The job's own, which any worker would raise."""
     fault: str | None = None
     """What is wrong with this worker."""
+    warnings: Sequence[str] = ()
+    """Those that hold by now."""
 
 
 def versions() -> bytes:
@@ -69,7 +71,7 @@ def serve(tuner: str, order: Order, target: Target | None, job: Callable[[Statio
             with _station(tuner, order) as station:
                 if target and station.measurer.target.key != target.key:
                     raise MetaschedError(f"it is now {station.measurer.target.description}")
-                return parcels.pack(Reply(job(station)))
+                return parcels.pack(Reply(job(station), warnings=station.warnings()))
         except MetaschedError as error:
             if type(error) is not MetaschedError:
                 return parcels.pack(Reply(error=error))

@@ -24,6 +24,7 @@ class Machine:
     target: object = TARGET
     version: str | None = "1"
     fault: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class MockLink:
@@ -48,7 +49,7 @@ class MockLink:
         job = arguments[-1]
         if job.__name__ == "report":
             return parcels.pack(Reply(Report(machine.target, frozenset(machine.hardware), 1)))
-        return parcels.pack(Reply(await job(address), fault=machine.fault))
+        return parcels.pack(Reply(await job(address), None, machine.fault, machine.warnings))
 
 
 @pytest.fixture
@@ -137,6 +138,15 @@ def test_a_job_that_kills_workers_does_not_get_them_all(run):
 def test_a_broken_worker_fails_no_job(run):
     counts = run(served, a=Machine("0", fault="no space left"), b=Machine("1"))
     assert counts == {"b": 12}
+
+
+def test_a_noisy_worker_is_named_once(run):
+    async def scenario(fleet, machines):
+        await served(fleet)
+        return fleet.warnings
+
+    machines = {"a": Machine("0"), "b": Machine("1", warnings=("timings are noisy",))}
+    assert run(scenario, **machines) == ["on b, timings are noisy"]
 
 
 def test_with_no_worker_left_the_run_ends(run):
