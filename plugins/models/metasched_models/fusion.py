@@ -79,10 +79,10 @@ def fuse(outputs: Sequence[Node]) -> list[Kernel]:
 
 
 def _approximated_operands(nodes: Sequence[Node]) -> list[Node]:
-    """The operands of quantisations that are elementwise on an approximated function."""
+    """The operands of quantisations that could share a kernel with an approximated function."""
     inexact: set[Node] = set()
     for x in nodes:
-        is_carried = isinstance(x.op, Map | View) and not is_rounding(x)
+        is_carried = isinstance(x.op, Map | View | Reduce) and not is_rounding(x)
         if x.op in _APPROXIMATED or (is_carried and not inexact.isdisjoint(x.inputs)):
             inexact.add(x)
     return [x.inputs[0] for x in nodes if x.op == Map("quantise") and x.inputs[0] in inexact]

@@ -86,7 +86,7 @@ class Map:
 
 @dataclass(frozen=True)
 class Reduce:
-    """The reduced dimensions stay, with extent 1."""
+    """In its own type, which may be the wider. The reduced dimensions stay, with extent 1."""
 
     reducer: Reducer
     axes: Shape
@@ -94,7 +94,7 @@ class Reduce:
 
 @dataclass(frozen=True)
 class MatMul:
-    """Batch dimensions broadcast. Like `Conv`, it sums in its own type, which may be the wider."""
+    """Batch dimensions broadcast. Like `Reduce` and `Conv`, it sums in its own type."""
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ class Guidance:
         results = interpreter.run(list(outputs.values()), example, step)
         return dict(zip(outputs, results, strict=True)), roundings
 
+    @np.errstate(all="ignore")
     def _limits(self, node: Node, x: Array, *parameters: Array) -> tuple[Array, Array]:
         finite = x[np.isfinite(x)].astype("float32")
         spread = finite.max(initial=0) - finite.min(initial=0)

@@ -14,7 +14,6 @@ from metasched import Argument, UsageError
 from . import quantised, reference
 from .graph import Input, Node, Unsupported, constant, node
 from .onnx_ops import CONVERTERS
-from .onnx_ops.quantising import INTEGERS
 from .source import Source
 
 Value = Node | list[Node] | None
@@ -88,7 +87,7 @@ class _Importer:
         if not inputs or not isinstance(first := inputs[0], Node):
             return None
         if proto.op_type == "DequantizeLinear":
-            return self._apply(proto, inputs) if first.dtype in INTEGERS else None
+            return self._apply(proto, inputs) if first.dtype in quantised.INTEGERS else None
         origin = quantised.origin(first)
         if origin is None or origin.scale.value is None or not (origin.scale.value > 0).all():
             return None

@@ -113,7 +113,8 @@ def _value(node: Node, operands: Sequence[Array]) -> Any:
         case Map(function):
             return (_FUNCTIONS.get(function) or getattr(np, function))(*map(_widened, operands))
         case Reduce(reducer, axes):
-            return _REDUCERS[reducer].reduce(_widened(x), axes, keepdims=True)
+            dtype = scalars.arithmetic_type(node.dtype)
+            return _REDUCERS[reducer].reduce(x, axes, dtype, keepdims=True)
         case MatMul():
             return _summand(x) @ _summand(operands[1])
         case Conv():

@@ -14,7 +14,7 @@ from tvm import te, tirx
 
 from metasched import Workload
 
-from . import scalars
+from . import quantised, scalars
 from .dimensions import inverse
 from .fusion import Kernel
 from .graph import (
@@ -47,12 +47,13 @@ _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype
 def to_workload(kernel: Kernel, name: str) -> tuple[Workload, list[Node]]:
     """The workload, and the nodes that are its inputs."""
     staged, members = _stages(kernel), set(kernel.members)
+    parameters = quantised.parameters(members)  # As literals, they would make each layer a task.
     elements: dict[Node, Element] = {}
     loaded: dict[Node, te.Tensor] = {}
     for node in reversed(kernel.members):
         for operand in node.inputs:
             if operand not in members and operand not in elements:
-                elements[operand] = _load(operand, loaded)
+                elements[operand] = _load(operand, loaded, may_inline=operand not in parameters)
         element = _element(node, [elements[operand] for operand in node.inputs])
         is_inner_stage = node in staged and node is not kernel.root
         elements[node] = _Stored(_stage(node, element)) if is_inner_stage else element
@@ -69,8 +70,8 @@ class _Stored:
         return self.tensor(*index)
 
 
-def _load(node: Node, loaded: dict[Node, te.Tensor]) -> Element:
-    if node.value is not None and node.size == 1:
+def _load(node: Node, loaded: dict[Node, te.Tensor], *, may_inline: bool) -> Element:
+    if may_inline and node.value is not None and node.size == 1:
         literal = _literal(node.value.item(), node.dtype)
         return lambda index: literal
     name = f"{'x' if node.value is None else 'w'}{len(loaded)}"
@@ -226,7 +227,8 @@ def _reduction(
     k = [te.reduce_axis((0, extent), f"k{n}") for n, extent in enumerate(extents)]
     name = reducer if isinstance(node.op, Reduce) else type(node.op).__name__.lower()
     combine = _reducer(reducer, node.is_float)
-    total = _compute(node.shape, lambda i: combine(scalars.widened(term(i, k)), k), name)
+    dtype = scalars.arithmetic_type(node.dtype)
+    total = _compute(node.shape, lambda i: combine(scalars.converted(term(i, k), dtype), k), name)
     if total.dtype == node.dtype:
         return _Stored(total)
     return lambda index: total(*index).astype(node.dtype)

@@ -6,16 +6,18 @@ Processors multiply uint8 by int8, so other bytes are moved by 128, together wit
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from . import tensors
-from .graph import Map, Node, Unsupported, constant
+from .graph import Map, Node, Reshape, Unsupported, View, constant
 from .tensors import apply, cast, reduce, reshape, widened
 
 BYTES = ("uint8", "int8")
+INTEGERS = (*BYTES, "uint16", "int16", "int32")
+"""Other quantised types are supported only as constants, which become floats."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,8 @@ def integer_matmul(a: Node, b: Node, a_zero: Node, b_zero: Node) -> Node:
     (a, a_zero), (b, b_zero) = as_left(a, a_zero), as_right(b, b_zero)
     return less_zero_points(
         tensors.matmul(a, b),
-        (a_zero, reduce("sum", centred(b, b_zero), [-2])),
-        (b_zero, reduce("sum", cast(a, "int32"), [-1])),
+        (a_zero, centred_sums(b, b_zero, [-2])),
+        (b_zero, reduce("sum", a, [-1], "int32")),
     )
 
 
@@ -128,14 +130,30 @@ def as_left(x: Node, zero: Node) -> tuple[Node, Node]:
 def as_right(x: Node, zero: Node) -> tuple[Node, Node]:
     """Weights lose their zero point, if they fit in int8 without it."""
     _require_bytes(x, zero)
-    steps = centred(x, zero).value
+    steps = apply("sub", cast(x, "int16"), cast(zero, "int16")).value
     if steps is not None and np.array_equal(steps, steps.astype("int8")):
         return constant(steps, "int8"), constant(0, "int8")
     return (x, zero) if x.dtype == "int8" else (_flip(x), _flip(zero))
 
 
-def centred(x: Node, zero: Node) -> Node:
-    return apply("sub", cast(x, "int32"), cast(zero, "int32"))
+def centred_sums(x: Node, zero: Node, axes: Iterable[int]) -> Node:
+    sums = reduce("sum", x, axes, "int32")
+    return apply("sub", sums, apply("mul", cast(zero, "int32"), x.size // sums.size))
+
+
+def parameters(nodes: Iterable[Node]) -> set[Node]:
+    """The scales and zero points that these nodes use, in which like layers differ."""
+
+    def is_steps(x: Node) -> bool:
+        while isinstance(x.op, View | Reshape) or x.op in (Map("cast"), Map("sub")):
+            x = x.inputs[0]
+        return x.dtype in INTEGERS
+
+    def has_any(x: Node) -> bool:
+        is_scaling = x.op in (Map("sub"), Map("mul")) and is_steps(x.inputs[0])
+        return is_scaling or x.op == Map("quantise")
+
+    return {operand for x in filter(has_any, nodes) for operand in x.inputs[1:]}
 
 
 def _flip(x: Node) -> Node:

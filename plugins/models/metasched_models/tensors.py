@@ -68,6 +68,11 @@ def with_rank(x: Node, rank: int) -> Node:
     return reshape(x, (1,) * (rank - x.rank) + x.shape)
 
 
+def by_channel(values: Node, like: Node) -> Node:
+    """So that they broadcast along the second dimension of `like`."""
+    return reshape(values, (-1, *[1] * (like.rank - 2)))
+
+
 def transpose(x: Node, order: Iterable[int]) -> Node:
     order = tuple(order)
     shape = np.broadcast_to(0, x.shape).transpose(order).shape
@@ -178,11 +183,12 @@ def _folded(x: Node) -> Node:
     return constant(interpreter.evaluate(x, values)) if len(values) == len(x.inputs) else x
 
 
-def reduce(reducer: Reducer, x: Node, axes: Iterable[int]) -> Node:
+def reduce(reducer: Reducer, x: Node, axes: Iterable[int], dtype: str | None = None) -> Node:
     """The reduced dimensions stay, with extent 1."""
+    dtype = dtype or x.dtype
     long = tuple(sorted({axis % x.rank for axis in axes if x.shape[axis] > 1}))
     shape = [1 if dim in long else extent for dim, extent in enumerate(x.shape)]
-    return _folded(node(Reduce(reducer, long), [x], shape)) if long else x
+    return _folded(node(Reduce(reducer, long), [x], shape, dtype)) if long else cast(x, dtype)
 
 
 def mean(x: Node, axes: Iterable[int]) -> Node:

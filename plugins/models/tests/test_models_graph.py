@@ -5,8 +5,8 @@ import pytest
 
 import small_models
 from metasched import ModelOptions
-from metasched_models import tensors
-from metasched_models.graph import Input, Map, Reduce, Reshape, Slice, Transpose, in_order, node
+from metasched_models import interpreter, tensors
+from metasched_models.graph import Input, node
 from metasched_models.readers import OnnxReader
 from metasched_models.sinking import sink_views
 
@@ -52,30 +52,6 @@ def test_a_scale_is_not_folded_into_a_layer_that_is_also_used_unscaled(tmp_path)
     assert steps(program) == ["matmul", "mul"]
 
 
-def evaluate(output, x):
-    values = {}
-    for each in in_order([output]):
-        operands = [values[operand] for operand in each.inputs]
-        match each.op:
-            case Input():
-                values[each] = x
-            case Reshape():
-                values[each] = operands[0].reshape(each.shape)
-            case Transpose(order):
-                values[each] = operands[0].transpose(order)
-            case Slice(starts, strides):
-                parts = zip(starts, strides, each.shape, strict=True)
-                values[each] = operands[0][np.ix_(*(a + b * np.arange(n) for a, b, n in parts))]
-            case Reduce(_, axes):
-                values[each] = operands[0].sum(axes, keepdims=True)
-            case Map():
-                values[each] = np.add(*operands)
-            case _:
-                values[each] = each.value
-        assert values[each].shape == each.shape
-    return values[output]
-
-
 @pytest.mark.parametrize("seed", range(4))
 def test_any_chain_of_views_keeps_its_meaning(seed):
     rng = np.random.default_rng(seed)
@@ -103,4 +79,4 @@ def test_any_chain_of_views_keeps_its_meaning(seed):
             else:
                 other = rng.integers(100, size=[rng.choice([1, n]) for n in array.shape])
                 array, x = array + other, tensors.apply("add", x, tensors.constant(other))
-        np.testing.assert_array_equal(evaluate(sink_views([x])[0], start), array)
+        np.testing.assert_array_equal(interpreter.run(sink_views([x]), {"x": start})[0], array)

@@ -136,6 +136,23 @@ def test_a_transformer_in_qdq_form_multiplies_only_bytes(tmp_path):
     assert contraction_types(path, ids=((1, 8),)) == {("uint8", "int8", "int32")}
 
 
+def test_layers_that_differ_in_their_scales_are_one_task_and_one_kernel_each(tmp_path):
+    g = Graph()
+    x, scale, zero = g.input("x", [4, 8], I8), 0.5, I8(1)
+    for layer in range(3):
+        weights = g.DequantizeLinear(draw(g, I8, 8, 8), scales(g, 8), axis=0)
+        y = g.Relu(g.Gemm(g.DequantizeLinear(x, scale, zero), weights, g.random(8), transB=1))
+        scale, zero = 0.1 * (layer + 1), I8(layer + 2)
+        x = g.QuantizeLinear(y, scale, zero)
+    path = g.save(tmp_path / "model.onnx", g.DequantizeLinear(x, scale, zero))
+    tasks = OnnxReader().read_model(path, ModelOptions()).tasks
+    assert [(t.workload.name[:4], t.weight) for t in tasks] == [
+        ("flip", 1),
+        ("matm", 3),
+        ("cast", 1),
+    ]
+
+
 def test_a_scale_along_the_sum_leaves_the_product_in_floats(tmp_path):
     g = Graph()
     x = g.DequantizeLinear(g.input("x", [4, 8], U8), 0.1, U8(3))

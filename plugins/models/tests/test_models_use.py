@@ -20,6 +20,7 @@ from small_models import VOCABULARY, Graph, assert_agrees, tokens
 EXAMPLE = Path(__file__).parents[3] / "examples" / "call.c"
 LENGTHS = (5, 24)
 EXTERNAL = {"save_as_external_data": True, "location": "weights.data"}
+OVERHANGING = {key: [2] for key in ("kernel_shape", "strides", "dilations")}
 
 
 @pytest.fixture(scope="module")
@@ -152,6 +153,7 @@ def test_the_flags_offered_for_dynamic_dimensions_are_complete(cli):
         ("unsupported.onnx", "NonZero in node 'NonZero_v0': the operator is not supported"),
         ("fused.onnx", "com.microsoft.FastGelu in node 'FastGelu_v0'"),
         ("dynamic.onnx", "Reshape in node 'Reshape_v0': a size, axis or weight that depends"),
+        ("ambiguous.onnx", "divide the last window by different counts"),
         ("undefined.onnx", "gives only NaN"),
         ("truncated.onnx", "is truncated, or is not an ONNX model"),
         ("absent.onnx", "there is no such file"),
@@ -176,6 +178,9 @@ def test_bad_input(cli, arguments, message):
     for name, make in {
         "unsupported": lambda g, x: g.NonZero(x),
         "undefined": lambda g, x: g.Sqrt(g.Sub(x, 100.0)),
+        "ambiguous": lambda g, x: g.AveragePool(
+            g.Reshape(x, [1, 1, 4]), ceil_mode=1, count_include_pad=1, **OVERHANGING
+        ),
         "fused": lambda g, x: g.FastGelu(x, domain="com.microsoft"),
         "dynamic": lambda g, x: g.Reshape(x, g.input("shape", [2], "int64")),
     }.items():

@@ -1,25 +1,16 @@
 """ONNX's operators, in terms of the graph's own."""
 
-from . import (
+from . import (  # noqa: F401  (each adds its converters to the table)
+    convolutions,
     elementwise,
     indexing,
     normalising,
+    pooling,
     products,
     quantising,
     reductions,
     reshaping,
-    windows,
 )
 from .table import CONVERTERS
 
-__all__ = [
-    "CONVERTERS",
-    "elementwise",
-    "indexing",
-    "normalising",
-    "products",
-    "quantising",
-    "reductions",
-    "reshaping",
-    "windows",
-]
+__all__ = ["CONVERTERS"]

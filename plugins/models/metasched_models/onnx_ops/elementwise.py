@@ -35,7 +35,6 @@ CONVERTERS |= {
     "Greater": lambda a, b: apply("less", b, a),
     "GreaterOrEqual": lambda a, b: apply("less_equal", b, a),
     "Xor": lambda a, b: apply("not", apply("equal", a, b)),
-    "Expm1": lambda x: apply("sub", apply("exp", x), 1),
     "Neg": lambda x: apply("mul", x, -1),
     "Reciprocal": lambda x: apply("div", 1, x),
     "Relu": lambda x: apply("max", 0, x),
@@ -119,6 +118,15 @@ def leaky_relu(x: Node, *, alpha: float = 0.01) -> Node:
 @converts("HardSigmoid")
 def hard_sigmoid(x: Node, *, alpha: float = 0.2, beta: float = 0.5) -> Node:
     return clip(apply("add", apply("mul", x, alpha), beta), 0, 1)
+
+
+@converts("Expm1")
+def exp_less_one(x: Node) -> Node:
+    wide = widened(x)
+    half = apply("tanh", apply("mul", wide, 0.5))  # Near zero, exp(x) - 1 would cancel.
+    near = apply("div", apply("mul", half, 2), apply("sub", 1, half))
+    far = apply("sub", apply("exp", wide), 1)
+    return cast(apply("where", apply("less", wide, 1), near, far), x.dtype)
 
 
 @converts("Softplus")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ..graph import Node, Unsupported, constant
-from ..tensors import apply, cast, mean, move_axis, reduce, reshape, widened
+from ..tensors import apply, by_channel, cast, mean, move_axis, reduce, reshape, widened
 from .table import CONVERTERS, converts, known
 
 
@@ -44,7 +44,7 @@ def layer_norm(
 @converts("InstanceNormalization")
 def instance_norm(x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
     standard, _, _ = _standardised(x, range(2, x.rank), epsilon)
-    return cast(_affine(standard, _by_channel(scale, x), _by_channel(bias, x)), x.dtype)
+    return cast(_affine(standard, by_channel(scale, x), by_channel(bias, x)), x.dtype)
 
 
 @converts("GroupNormalization")
@@ -54,7 +54,7 @@ def group_norm(
     standard, _, _ = _standardised(reshape(x, (x.shape[0], num_groups, -1)), [2], epsilon)
     # Before opset 21 there was a scale for each group, and not for each channel.
     standard = reshape(standard, (x.shape[0], scale.size, -1))
-    result = _affine(standard, _by_channel(scale, standard), _by_channel(bias, standard))
+    result = _affine(standard, by_channel(scale, standard), by_channel(bias, standard))
     return reshape(cast(result, x.dtype), x.shape)
 
 
@@ -76,7 +76,7 @@ def batch_norm(
         raise Unsupported("training mode is not supported. Export the model after .eval()")
     gain = known(scale) / (known(variance).astype("float64") + epsilon) ** 0.5
     shift, wide = known(bias) - known(average) * gain, widened(x)
-    factors = (_by_channel(constant(value, wide.dtype), x) for value in (gain, shift))
+    factors = (by_channel(constant(value, wide.dtype), x) for value in (gain, shift))
     return cast(_affine(wide, *factors), x.dtype)
 
 
@@ -111,7 +111,3 @@ def _standardised(x: Node, axes: Sequence[int], epsilon: float) -> tuple[Node, N
 def _affine(x: Node, scale: Node, bias: Node | None = None) -> Node:
     scaled = apply("mul", x, cast(scale, x.dtype))
     return scaled if bias is None else apply("add", scaled, cast(bias, x.dtype))
-
-
-def _by_channel(values: Node, like: Node) -> Node:
-    return reshape(values, (-1, *[1] * (like.rank - 2)))

@@ -7,13 +7,10 @@ from onnx import helper
 
 from .. import quantised
 from ..graph import Node, Unsupported, constant
-from ..quantised import Quantised, quantise
-from ..tensors import apply, cast, reduce, reshape, take
+from ..quantised import INTEGERS, Quantised, quantise
+from ..tensors import apply, by_channel, cast, reduce, reshape, take
+from .convolutions import conv_integer
 from .table import converts
-from .windows import by_filter, conv_integer
-
-INTEGERS = ("uint8", "int8", "uint16", "int16", "int32")
-"""Other quantised types are supported only as constants, which become floats."""
 
 
 @converts("QuantizeLinear")
@@ -105,8 +102,8 @@ def qlinear_conv(
     **sliding: Any,
 ) -> Node:
     total = conv_integer(x, w, x_zero, w_zero, **sliding)
-    total = total if bias is None else apply("add", total, by_filter(bias, w))
-    return _requantised(total, x_scale, by_filter(w_scale, w), scale, zero)
+    total = total if bias is None else apply("add", total, by_channel(bias, w))
+    return _requantised(total, x_scale, by_channel(w_scale, w), scale, zero)
 
 
 def _requantised(total: Node, left: Node, right: Node, scale: Node, zero: Node) -> Node:

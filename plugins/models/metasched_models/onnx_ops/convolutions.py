@@ -1,0 +1,121 @@
+"""Convolutions, of floats and of bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import quantised, tensors
+from ..graph import Conv, Node, Unsupported, constant, node
+from ..tensors import apply, by_channel, cast, matmul, move_axis, pad, reduce, reshape, transpose
+from .table import converts
+from .windows import Window, halves, padded, pooled, steps, windows_over
+
+
+@converts("Conv")
+def conv(x: Node, w: Node, bias: Node | None = None, *, group: int = 1, **sliding: Any) -> Node:
+    left, right = quantised.origin(x), quantised.origin(w)
+    if left and right and left.is_uniform and right.is_constant_along(*range(1, w.rank)):
+        operands = left.integers, right.integers, left.zero, right.zero
+        total = conv_integer(*operands, group=group, **sliding)
+        result = cast(quantised.rescaled(total, left.scale, by_channel(right.scale, w)), x.dtype)
+    else:
+        windows = _windows_of(x, w, sliding)
+        result = _convolved(padded(x, windows, 0), _filters_last(w), windows, group)
+    return _biased(result, bias)
+
+
+def conv_integer(
+    x: Node, w: Node, x_zero: Node, w_zero: Node, *, group: int = 1, **sliding: Any
+) -> Node:
+    """`x` has one zero point, which it is padded with. `w` may have one for each filter."""
+    x, x_zero = quantised.as_left(x, reshape(x_zero, ()))
+    w, w_zero = quantised.as_right(w, reshape(w_zero, (-1, *[1] * (w.rank - 1))))
+    windows = _windows_of(x, w, sliding)
+    data = _padded_with(x, windows, x_zero)
+    filter_sums = quantised.centred_sums(w, w_zero, range(1, w.rank))
+    return quantised.less_zero_points(
+        _convolved(data, _filters_last(w), windows, group),
+        (x_zero, by_channel(filter_sums, w)),
+        (by_channel(w_zero, w), _window_sums(data, windows, group, w.shape[0])),
+    )
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Node,
+    w: Node,
+    bias: Node | None = None,
+    *,
+    group: int = 1,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+    auto_pad: str = "NOTSET",
+    **sliding: Any,
+) -> Node:
+    """A convolution of the input spread apart, with the weights flipped."""
+    given = _windows_of(x, w, sliding)
+    windows = []
+    for dim, old in enumerate(given):
+        extra, spread = output_padding[dim] if output_padding else 0, (old.extent - 1) * old.stride
+        cuts = old.before, old.after
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[dim - len(given)] if output_shape else old.extent * old.stride
+            total = spread + extra + old.reach - wanted
+            cuts = halves(total, auto_pad == "SAME_UPPER") if total > 0 else (0, total)
+        before, after = old.reach - 1 - cuts[0], old.reach - 1 - cuts[1] + extra
+        windows.append(Window(spread + 1, old.taps, 1, old.dilation, before, after))
+    before_all, after_all = (
+        [0, *(w.before for w in windows), 0],
+        [0, *(w.after for w in windows), 0],
+    )
+    data = pad(move_axis(x, 1, -1), before_all, after_all, 0, [1, *steps(given)[0], 1])
+    flipped = tensors.sliced(w, [slice(None)] * 2 + [slice(None, None, -1)] * len(given))
+    grouped = reshape(flipped, (group, -1, *w.shape[1:]))
+    weights = transpose(grouped, (*range(3, grouped.rank), 1, 0, 2))
+    weights = reshape(weights, (*weights.shape[:-2], -1))
+    return _biased(_convolved(data, weights, windows, group), bias)
+
+
+def _biased(x: Node, bias: Node | None) -> Node:
+    return x if bias is None else apply("add", x, by_channel(bias, x))
+
+
+def _windows_of(x: Node, w: Node, sliding: dict[str, Any]) -> list[Window]:
+    return windows_over(x.shape[2:], **{**sliding, "kernel_shape": w.shape[2:]})
+
+
+def _filters_last(w: Node) -> Node:
+    return transpose(w, (*range(2, w.rank), 1, 0))
+
+
+def _padded_with(x: Node, windows: list[Window], value: Node) -> Node:
+    if value.value is not None:
+        return padded(x, windows, value.value.item())
+    data = padded(x, windows, 0)
+    if data.size == x.size:
+        return data
+    is_data = padded(constant(np.ones((1, 1, *x.shape[2:]), "uint8")), windows, 0)
+    return apply("where", cast(is_data, "bool"), data, value)
+
+
+def _convolved(data: Node, weights: Node, windows: list[Window], groups: int) -> Node:
+    if data.shape[-1] != groups * weights.shape[-2] or weights.shape[-1] % groups:
+        raise Unsupported(f"its weights do not fit {data.shape[-1]} channels in {groups} groups")
+    if groups == 1 and all(w.taps == 1 for w in windows):
+        pixels = tensors.sliced(data, [slice(None, None, n) for n in (1, *steps(windows)[0], 1)])
+        result = matmul(pixels, reshape(weights, weights.shape[-2:]))
+    else:
+        shape = (data.shape[0], *(w.count for w in windows), weights.shape[-1])
+        dtype = tensors.product_type(data, weights)
+        result = node(Conv(*steps(windows), groups), [data, weights], shape, dtype)
+    return move_axis(result, -1, 1)
+
+
+def _window_sums(data: Node, windows: list[Window], groups: int, filters: int) -> Node:
+    """Of the bytes that each filter sees."""
+    if groups == 1:
+        return pooled("sum", reduce("sum", data, [-1], "int32"), windows)
+    by_group = reduce("sum", reshape(data, (*data.shape[:-1], groups, -1)), [-1], "int32")
+    sums = pooled("sum", reshape(by_group, by_group.shape[:-1]), windows)
+    return tensors.take(sums, constant(np.arange(filters) * groups // filters), 1)
