@@ -7,7 +7,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from metasched.cpu.bfloat import store_as_bits
 from metasched.cpu.chunks import cut_into_chunks
+from metasched.cpu.features import resolve_feature_tests
 from metasched.cpu.masks import mask_guarded_lanes
 from metasched.cpu.prefetch import insert_prefetches
 from metasched.cpu.targets import for_llvm
@@ -23,6 +25,7 @@ def lower(
     llvm = for_llvm(target)
     module = ir.IRModule({name: _unaligned(func) for name, func in module.functions.items()})
     module = tirx.transform.BindTarget(llvm.with_host(llvm))(module)
+    module = tirx.transform.Apply(lambda func: resolve_feature_tests(func, target))(module)
     module = _pipeline()(module)
     if in_chunks:
         module = tirx.transform.Apply(lambda func: cut_into_chunks(func, target.threads))(module)
@@ -49,6 +52,7 @@ def _pipeline() -> ir.transform.Pass:
             blocks.StmtSimplify(),
             blocks.LowerOpaqueBlock(),
             loops.FlattenBuffer(),
+            loops.Apply(store_as_bits),
             loops.BF16ComputeLegalize(),
             loops.NarrowDataType(32),
             blocks.LoopPartition(),

@@ -12,8 +12,6 @@ from tvm import ir, sym, tirx
 
 from metasched.ir.exprs import DIVISIONS, constant, find, is_call, substitute
 
-_UNMASKABLE = ("bool", "bfloat16")  # Later passes change how these are stored.
-
 
 class _Unsupported(Exception):
     """The loop is left to TVM."""
@@ -147,7 +145,7 @@ class _Vectorizer:
     def _ramp(self, access: Any) -> tirx.Ramp:
         buffer = access.source if isinstance(access, ir.TensorLoad) else access.buffer
         index = self._analyzer.simplify(access.indices[0])
-        if self._slope(index) != 1 or str(buffer.dtype) in _UNMASKABLE:
+        if self._slope(index) != 1 or str(buffer.dtype) == "bool":  # A later pass widens those.
             raise _Unsupported
         base = substitute(index, {self._lane: tirx.const(0, self._lane.ty)})
         return tirx.Ramp(base, tirx.const(1, index.ty), self._lanes)

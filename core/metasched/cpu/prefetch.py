@@ -31,6 +31,7 @@ def _prefetching(loop: tirx.For) -> tirx.For:
         return loop
     inner = {each.loop_var: int(each.extent) - 1 for each in find(loop, tirx.For)}
     index, itemsize = load.indices[0], load.source.dtype.itemsize
+    index = index.base if isinstance(index, tirx.Ramp) else index
     stretch = int(evaluate(index, inner)) - int(evaluate(index, {})) + 1
     step: Any = 0
     for each in nest:

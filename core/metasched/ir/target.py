@@ -38,6 +38,8 @@ class CpuTarget(Target):
 
     PREFETCH: ClassVar[str] = "metasched.prefetch"
     """Annotates a loop that rereads one stretch of an operand: fetch the next meanwhile."""
+    HAS_FEATURE: ClassVar[str] = "metasched.has_feature"
+    """An external function of a feature's name, for an intrinsic's `if`. Lowering decides it."""
 
     kind: str = "cpu"
     machine: str
