@@ -34,6 +34,8 @@ def sample(as_json: bool, db: object, **arguments: Any) -> int:
     result = sample(**arguments)
     if result.not_compiled:
         click.echo(f"warning: not compiled for the target. {result.not_compiled}", err=True)
+    for warning in result.warnings:
+        click.echo(f"warning: {warning}", err=True)
     firsts = {s.failure.cause: s.failure for s in reversed(result.samples) if s.failure}
     for failure in firsts.values():
         click.echo(f"first failure of its kind, {failure}", err=True)

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from metasched.artifact.folder import require_writable
 from metasched.driver.picks import Source, export_first_to_pass, picks
 from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
+from metasched.language.trace import warnings_of
 from metasched.measure.cluster import ClusterAddress
 from metasched.store.store import Store
 
@@ -59,5 +60,5 @@ def build(
             relative_error=exported.error,
             cosine_similarity=exported.cosine,
             checked_on=str(session.checked_on),
-            warnings=warnings,
+            warnings=warnings_of(pick.candidate.trace for pick in chosen) + warnings,
         )

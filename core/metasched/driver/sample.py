@@ -15,6 +15,7 @@ from metasched.errors import UsageError
 from metasched.ir.workload import Workload
 from metasched.language.printing import as_python
 from metasched.language.sampler import Recipe
+from metasched.language.trace import warnings_of
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Built
@@ -62,6 +63,10 @@ class SampleResult:
     @property
     def failures(self) -> dict[str, int]:
         return dict(Counter(sample.failure.cause for sample in self.samples if sample.failure))
+
+    @property
+    def warnings(self) -> list[str]:
+        return warnings_of(sample.candidate.trace for sample in self.samples if sample.candidate)
 
 
 def sample(

@@ -16,7 +16,7 @@ from metasched.driver.endings import Ending, ModelEnding, OperatorEnding, Outcom
 from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
 from metasched.driver.vetting import vet
 from metasched.errors import UsageError
-from metasched.language.trace import Trace
+from metasched.language.trace import Trace, warnings_of
 from metasched.language.trial import Failure
 from metasched.measure.cluster import ClusterAddress
 from metasched.measure.deadline import Deadline
@@ -219,6 +219,7 @@ def _result(
     latency = outcome.exported.latency or search.latency
     errors = list(filter(None, map(_first_error, search.tasks)))
     is_hopeless = len(errors) == len(search.tasks)
+    traces = tuple(winner.trace for winner in outcome.winners)
     return TuneResult(
         latency_s=latency,
         untuned_latency_s=outcome.untuned_latency,
@@ -230,12 +231,15 @@ def _result(
         wall_s=watch.elapsed,
         history=watch.history or [(watch.elapsed, latency)],
         artifact=artifact,
-        traces=tuple(winner.trace for winner in outcome.winners),
+        traces=traces,
         error=errors[0] if is_hopeless else None,
         shape_latencies_s=outcome.exported.latencies,
         relative_error=outcome.exported.error,
         cosine_similarity=outcome.exported.cosine,
-        warnings=warnings + ([] if is_hopeless else errors) + watch.neighbours.warnings(),
+        warnings=warnings_of(traces)
+        + warnings
+        + ([] if is_hopeless else errors)
+        + watch.neighbours.warnings(),
         device=target.description,
         workers=dict(cluster.trials) if cluster else {},
     )

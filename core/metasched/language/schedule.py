@@ -32,6 +32,8 @@ class Journal:
     sites: list[tuple[Decision, Value]]
     """Each decision, with its site's default."""
     claims: list[Block]
+    reasons: list[str]
+    """Those that rules gave for declining."""
 
 
 class Schedule(Primitives):
@@ -52,16 +54,19 @@ class Schedule(Primitives):
         self._library = library or {}
         self._plans: dict[Block, Plan] = {}
         self._error = 0.0
+        self._reasons: list[str] = []
+        self._warnings: list[str] = []
         self.blocks()  # Labels the workload's own blocks by their positions.
 
     def trace(self) -> Trace:
         decisions = tuple(self._sampler.decisions.values())
-        return Trace(self._recorder.steps(), decisions, self._error)
+        return Trace(self._recorder.steps(), decisions, self._error, tuple(self._warnings))
 
     def journal(self) -> Journal:
         recorder, sampler = self._recorder, self._sampler
         sites = [(d, sampler.defaults[site]) for site, d in sampler.decisions.items()]
-        return Journal(recorder.changes(), list(recorder.refusals), sites, list(self._plans))
+        refusals, reasons = list(recorder.refusals), list(self._reasons)
+        return Journal(recorder.changes(), refusals, sites, list(self._plans), reasons)
 
     @contextlib.contextmanager
     def acting_as(self, rule: str, block: Block | None = None) -> Iterator[None]:
@@ -112,6 +117,12 @@ class Schedule(Primitives):
     def declare_error(self, relative_error: float) -> None:
         """State what a rewrite adds to the error, so that the result check allows for it."""
         self._error += relative_error
+
+    def decline(self, reason: str, *, warn: bool = False) -> None:
+        """Say why the rule at work is about to return, for `--explain`. With `warn`, always."""
+        self._reasons.append(reason)
+        if warn:
+            self._warnings.append(f"{self._recorder.rule} declined: {reason}")
 
     # Questions
 

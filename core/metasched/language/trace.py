@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,8 @@ class Trace:
     decisions: tuple[Decision, ...] = ()
     error: float = 0.0
     """The relative error that its rewrites declared, which the result check allows for."""
+    warnings: tuple[str, ...] = ()
+    """What its rules wanted the user to know."""
 
     def dumps(self) -> str:
         data = {
@@ -60,6 +62,7 @@ class Trace:
             "steps": [[s.op, _encode(s.args), s.results, s.rule] for s in self.steps],
             "decisions": [dataclasses.astuple(decision) for decision in self.decisions],
             "error": self.error,
+            "warnings": self.warnings,
         }
         return json.dumps(data, separators=(",", ":"))
 
@@ -71,7 +74,7 @@ class Trace:
                 Step(op, tuple(_decode(args)), _frozen(results), rule)
                 for op, args, results, rule in data["steps"]
             )
-            return cls(steps, _decisions(data), data["error"])
+            return cls(steps, _decisions(data), data["error"], tuple(data.get("warnings", ())))
         except UsageError:
             raise
         except (ValueError, KeyError, TypeError, RuntimeError) as error:
@@ -81,6 +84,11 @@ class Trace:
     def decisions_in(text: str) -> tuple[Decision, ...]:
         """Much quicker than `loads`, which also rebuilds the programs that rewrites made."""
         return _decisions(_parse(text))
+
+
+def warnings_of(traces: Iterable[Trace]) -> list[str]:
+    """Each once, though a model's tasks repeat them."""
+    return list(dict.fromkeys(warning for trace in traces for warning in trace.warnings))
 
 
 def _parse(text: str) -> Any:

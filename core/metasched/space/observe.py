@@ -35,7 +35,7 @@ class Visit:
     """What it drew, each with the site's default."""
     has_claimed: bool = False
     remark: str = ""
-    """Should it have done nothing, why: a primitive that was refused, or its last test."""
+    """Should it have done nothing, why: its own reason, a refused primitive, or its last test."""
     refusal: str | None = None
     """Why the sample ended here."""
 
@@ -87,7 +87,8 @@ def _visit(turn: Turn, sch: Schedule) -> Visit:
         except RuleError as error:
             refusal = f"a bug, {error.__cause__!r}"
     after = sch.journal()
-    refused = after.refusals[len(before.refusals) :]
+    remarks = [f"TVM refused {reason}" for reason in after.refusals[len(before.refusals) :]]
+    remarks += after.reasons[len(before.reasons) :]
     return Visit(
         turn.rule.name,
         turn.phase,
@@ -95,7 +96,7 @@ def _visit(turn: Turn, sch: Schedule) -> Visit:
         changes=after.changes[len(before.changes) :],
         sites=after.sites[len(before.sites) :],
         has_claimed=len(after.claims) > len(before.claims),
-        remark=f"TVM refused {refused[-1]}" if refused else _last_test(lines),
+        remark=remarks[-1] if remarks else _last_test(lines),
         refusal=refusal,
     )
 
