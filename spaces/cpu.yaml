@@ -10,6 +10,7 @@ rules:
   - use: fast-math
   - use: multi-level-tiling
     with: {structure: SSRSRS, ragged: true, transposed: true}
+  - use: widen-operands
   - use: pad-to-tile
   - use: transpose-result
   - use: vector-reduction

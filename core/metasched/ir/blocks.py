@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from metasched.ir.exprs import constant, evaluate, find, is_call
@@ -131,7 +132,7 @@ class BlockInfo:
     axes: tuple[Axis, ...]
     write: Access
     reads: tuple[Access, ...]
-    """Every load but a reduction's read of its own result."""
+    """Each distinct load, but for a reduction's read of its own result."""
 
     @cached_property
     def spatial_axes(self) -> tuple[int, ...]:
@@ -206,7 +207,16 @@ def analyse(block: s_tir.SBlock) -> BlockInfo | None:
     is_reduction = any(axis.is_reduction for axis in axes)
     reads = tuple(
         Access(load.source, tuple(load.indices), axes)
-        for load in find(store.value, ir.TensorLoad)
+        for load in _distinct(find(store.value, ir.TensorLoad))
         if not (is_reduction and load.source.same_as(store.buffer))
     )
     return BlockInfo(block, axes, Access(store.buffer, tuple(store.indices), axes), reads)
+
+
+def _distinct(loads: list[ir.TensorLoad]) -> list[ir.TensorLoad]:
+    kept: list[ir.TensorLoad] = []
+    for load in loads:
+        rivals = (other for other in kept if other.source.same_as(load.source))
+        if not any(tvm_ffi.structural_equal(other.indices, load.indices) for other in rivals):
+            kept.append(load)
+    return kept

@@ -38,6 +38,8 @@ class Plan:
     vector_axis: int | None = None
     has_accumulator: bool = False
     """Whether the block now writes to a private buffer under its OUTPUT loop."""
+    intrinsic: str | None = None
+    """The intrinsic that will replace the lanes. It reads memory, so nothing may be inlined."""
     staged: list[Block] = field(default_factory=list)
     """Copies of operands that a rule has made and placed. Other rules leave them where they are."""
     roles: defaultdict[Role, list[Loop]] = field(default_factory=lambda: defaultdict(list))

@@ -44,7 +44,7 @@ class ComputeLocation(Rule):
         depth = _default(sites, info, is_tiled=is_tiled)
         if not sch.plan_of(block):  # Partial results always belong next to what folds them.
             weights = {n: site.repeats**-2 for n, site in enumerate(sites)} | {_ROOT: 0.5}
-            if is_tiled and not info.is_costly:
+            if is_tiled and not info.is_costly and not _feeds_intrinsic(sch, consumers):
                 weights[_INLINE] = 0.5
                 depth = _INLINE if _is_better_inlined(sch, info, consumers) else depth
             weights[depth] *= 4
@@ -70,6 +70,10 @@ def _is_better_inlined(sch: Schedule, producer: BlockInfo, consumers: list[Block
 def _is_tiled(sch: Schedule, block: Block) -> bool:
     plan = sch.plan_of(block)
     return plan is not None and bool(plan.tiles)
+
+
+def _feeds_intrinsic(sch: Schedule, consumers: list[Block]) -> bool:
+    return any(plan.intrinsic for plan in filter(None, map(sch.plan_of, consumers)))
 
 
 def _is_pinned(sch: Schedule, block: Block, consumers: list[Block]) -> bool:

@@ -6,10 +6,11 @@ from .pack import PackOperands
 from .pad import PadToTile
 from .prefetch import PrefetchWeights
 from .transpose import TransposeResult
+from .widen import WidenOperands
 
 METASCHED_API = 1
 
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [PadToTile, TransposeResult, PackOperands, PrefetchWeights]
+    return [WidenOperands, PadToTile, TransposeResult, PackOperands, PrefetchWeights]

@@ -1,6 +1,5 @@
 """Packing operands into the order in which the register tiles read them."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -12,12 +11,13 @@ from metasched import (
     CpuTarget,
     Loop,
     Plan,
-    Reject,
     Role,
     Rule,
     Schedule,
     divisors,
 )
+
+from .copies import absorb_producers
 
 _WORTH_A_COPY = 48  # Uses of each element, from which a copy at run time should pay.
 
@@ -79,12 +79,7 @@ def _pack(
     sch: Schedule, block: Block, info: BlockInfo, read: Access, dim: int, width: int
 ) -> Block:
     copy = sch.cache_read(block, info.read_index(read.buffer), "global")
-    for producer in sch.producers(copy):  # Padding or casting on the way saves a second pass.
-        produced = sch.info(producer)
-        is_private = sch.consumers(producer) == [copy] and not sch.is_output(producer)
-        if produced and not produced.is_reduction and is_private and sch.axis_loops(producer):
-            with contextlib.suppress(Reject):
-                sch.compute_inline(producer)
+    absorb_producers(sch, copy)
 
     others = [d for d in range(len(read.shape)) if d != dim]
     summed = [d for d in others if read.dim_axes[d].intersection(info.reduction_axes)]

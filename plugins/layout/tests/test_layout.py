@@ -39,12 +39,23 @@ def test_padding_leaves_the_register_tile_without_a_predicate():
     assert isinstance(sch.realize(update).predicate, tirx.IntImm)
 
 
+def test_half_precision_operands_are_widened_only_where_they_are_reused():
+    def types(spec):
+        sch = testing.draw(spec)
+        (update,) = [block for block in sch.blocks() if sch.plan_of(block)]
+        return [read.dtype for read in sch.info(update).reads][-2:]
+
+    assert types("matmul:m=64,n=64,k=48,dtype=bfloat16") == ["float32", "float32"]
+    assert types("matmul:m=1,n=64,k=48,dtype=float16") == ["float32", "float16"]
+
+
 @pytest.mark.parametrize(
     ("spec", "constants"),
     [
         ("matmul:m=13,n=71,k=19", []),
         ("dense:m=11,n=53,k=7,act=relu", ["w"]),
         ("einsum:ik,jk->ij:i=23,j=37,k=9", []),
+        ("conv2d:h=7,w=7,ci=5,co=19,k=3,pad=1,dtype=bfloat16", ["w"]),
         ("matmul:m=1,n=250,k=40", ["b"]),
     ],
 )

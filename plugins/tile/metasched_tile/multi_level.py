@@ -23,6 +23,8 @@ class MultiLevelTiling(Rule):
     """Also draw register tiles that do not divide the extent. They need `pad-to-tile`."""
     transposed: bool = False
     """Also draw vector axes that are not contiguous in the result. They need `transpose-result`."""
+    whole_vectors: bool = False
+    """Draw only register tiles whose width is a number of full vectors, as an intrinsic needs."""
     max_accumulators: Annotated[int, Field(ge=1, le=128)] | None = None
     """The most vectors in a register tile. By default, the number of vector registers."""
     spread: Annotated[float, Field(gt=0, le=1000)] = 1.0
@@ -38,7 +40,9 @@ class MultiLevelTiling(Rule):
         priors = [speed ** (4 / self.spread) for speed in speeds.values()]
         vector_axis = sch.sample("vectors", Choice(speeds, priors))
 
-        geometry = Geometry.of(info, vector_axis, target, ragged=self.ragged)
+        geometry = Geometry.of(
+            info, vector_axis, target, ragged=self.ragged, whole_vectors=self.whole_vectors
+        )
         limit = self.max_accumulators or target.vector_registers
         register_tile = sch.sample("registers", register_tiles(geometry, limit, self.spread))
         blocking = Blocking(info, target, vector_axis, register_tile)

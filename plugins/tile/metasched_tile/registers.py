@@ -36,28 +36,39 @@ class Geometry:
     """A tile's width must divide this, so that no vector straddles two groups."""
     ragged_axes: frozenset[int]
     """Those whose tiles need not divide the extent."""
+    whole_vectors: bool
     lanes: int
     registers: int
+    """Those that a tile can use. An integer product needs one of its own before it is added."""
 
     @classmethod
     def of(
-        cls, info: BlockInfo, vector_axis: int, target: CpuTarget, *, ragged: bool
+        cls,
+        info: BlockInfo,
+        vector_axis: int,
+        target: CpuTarget,
+        *,
+        ragged: bool,
+        whole_vectors: bool,
     ) -> "Geometry":
         extents = tuple(axis.extent for axis in info.axes)
         periods = [p for read in info.reads if (p := read.period(vector_axis))]
         paddable = {axis for axis in info.spatial_axes if info.write.dim_of(axis) is not None}
         if periods or any(read.stride(vector_axis) < 0 or read.is_gather for read in info.reads):
             paddable.discard(vector_axis)
+        # Neighbouring elements that move together, such as the parts of a word, count as one load.
+        operands = {(r.buffer, frozenset(a for a in r.axes if r.stride(a))): 0 for r in info.reads}
         return cls(
             extents=extents,
             row_axes=tuple(a for a in info.spatial_axes if a != vector_axis and extents[a] > 1),
             reduction_axes=info.reduction_axes,
             vector_axis=vector_axis,
-            operands=tuple(frozenset(a for a in r.axes if r.stride(a)) for r in info.reads),
+            operands=tuple(axes for _, axes in operands),
             period=math.gcd(*periods) if periods else None,
             ragged_axes=frozenset(paddable if ragged else ()),
+            whole_vectors=whole_vectors,
             lanes=target.lanes(info.write.dtype),
-            registers=target.vector_registers,
+            registers=target.vector_registers - ("int" in info.write.dtype),
         )
 
 
@@ -86,7 +97,7 @@ def _widths(geometry: Geometry) -> list[int]:
     widths = {w for w in even if w <= _MAX_VECTORS * lanes and (w % lanes == 0 or w <= 2 * lanes)}
     if geometry.vector_axis in geometry.ragged_axes:
         widths.update(range(lanes, min(_MAX_VECTORS * lanes, extent + lanes - 1) + 1, lanes))
-    return sorted(widths)
+    return sorted(w for w in widths if w % lanes == 0 or not geometry.whole_vectors)
 
 
 def _rows(geometry: Geometry, limit: int) -> Iterator[dict[int, int]]:

@@ -35,6 +35,8 @@ def vector_axes(
 
 
 def _reading(sch: Schedule, info: BlockInfo, read: Access, axis: int) -> float:
+    if read.is_gather and axis in read.axes and read.stride(axis) != 1:
+        return 0.0  # Each lane would look up a row of its own.
     is_packable = read.dim_of(axis) is not None
     if read.stride(axis) in (0, 1) or (is_packable and sch.is_constant(read.buffer)):
         return 1.0

@@ -14,7 +14,7 @@ class Vectorize(Rule):
         info, target = sch.info(block), sch.target
         if not info or not isinstance(target, CpuTarget):
             return
-        lanes = target.lanes(info.write.dtype)
+        lanes = target.lanes(_working_type(info))
         plan = sch.plan_of(block)
         if plan and (loop := plan.innermost(Role.LANE)):
             vectors, plan.roles[Role.LANE][-1] = _vectorize(sch, loop, lanes)
@@ -24,6 +24,12 @@ class Vectorize(Rule):
         elif loop := _innermost(sch, block, info, lanes):
             with contextlib.suppress(Reject):
                 _vectorize(sch, loop, lanes)
+
+
+def _working_type(info: BlockInfo) -> str:
+    """A block that narrows its result, as a quantisation does, computes in the type it reads."""
+    sources = [read for read in info.reads if read.itemsize <= 4]
+    return max([info.write, *sources], key=lambda access: access.itemsize).dtype
 
 
 def _vectorize(sch: Schedule, loop: Loop, lanes: int) -> tuple[list[Loop], Loop]:
