@@ -1,5 +1,5 @@
 /* Runs a kernel with no Python, under an emulator: driver LIBRARY FUNCTION TENSOR...
- * Each float32 tensor is FILE:DIMxDIM..., and is written back to its file afterwards. */
+ * Each tensor is FILE:DIMxDIM...[:DTYPE], and is written back to its file afterwards. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,6 +31,12 @@ static void provide(void *library, const char *name, void *function) {
   if (slot) *slot = function;
 }
 
+static DLDataType type_named(const char *name) {
+  if (!name) name = "float32";
+  int code = *name == 'i' ? kDLInt : *name == 'u' ? kDLUInt : *name == 'b' ? kDLBfloat : kDLFloat;
+  return (DLDataType){code, atoi(strpbrk(name, "123456789")), 1};
+}
+
 int main(int argc, char **argv) {
   void *library = dlopen(argv[1], RTLD_NOW);
   if (!library) return puts(dlerror()), 1;
@@ -44,14 +50,17 @@ int main(int argc, char **argv) {
   static int64_t shapes[MAX_TENSORS][MAX_RANK], sizes[MAX_TENSORS];
   for (int i = 0; i < count; i++) {
     FILE *file = fopen(strtok(argv[3 + i], ":"), "rb");
+    char *shape = strtok(0, ":");
+    DLDataType type = type_named(strtok(0, ":"));
     int rank = 0;
-    sizes[i] = 1;
-    for (char *dim; (dim = strtok(0, "x"));) sizes[i] *= shapes[i][rank++] = atoi(dim);
-    tensors[i] = (DLTensor){malloc(4 * sizes[i]), {kDLCPU, 0}, rank, {kDLFloat, 32, 1}, shapes[i]};
-    if (fread(tensors[i].data, 4, sizes[i], file) != sizes[i]) return 1;
+    sizes[i] = type.bits / 8;
+    for (char *dim = strtok(shape, "x"); dim; dim = strtok(0, "x"))
+      sizes[i] *= shapes[i][rank++] = atoi(dim);
+    tensors[i] = (DLTensor){malloc(sizes[i]), {kDLCPU, 0}, rank, type, shapes[i]};
+    if (fread(tensors[i].data, 1, sizes[i], file) != sizes[i]) return 1;
     args[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
   }
   if (((TVMFFISafeCallType)dlsym(library, argv[2]))(0, args, count, &result)) return 1;
-  for (int i = 0; i < count; i++) fwrite(tensors[i].data, 4, sizes[i], fopen(argv[3 + i], "wb"));
+  for (int i = 0; i < count; i++) fwrite(tensors[i].data, 1, sizes[i], fopen(argv[3 + i], "wb"));
   return 0;
 }

@@ -9,7 +9,7 @@ import pytest
 from metasched import testing
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["commands", "concepts", "from-tvm", "plugins", "spaces"]
+PAGES = ["commands", "concepts", "dotprod", "from-tvm", "plugins", "spaces"]
 
 
 def examples(language):

@@ -79,7 +79,8 @@ def plugins(plugins: tuple[Path, ...], disable_plugins: tuple[str, ...], as_json
         if plugin.error:
             click.echo(f"  did not load: {plugin.error}")
         for kind, things in plugin.provides.items():
-            click.echo(f"  {kind:12}{', '.join(things)}")
+            is_long = kind == "intrinsic"  # They come in many variants, and no user names one.
+            click.echo(f"  {kind:12}{len(things) if is_long else ', '.join(things)}")
 
 
 @click.command()

@@ -1,0 +1,27 @@
+"""Use-Dot-Product. Start reading at rule.py."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from metasched import Rule, hookimpl
+
+from .instructions import INSTRUCTIONS
+from .intrinsics import SCOPES, in_scopes, intrinsic
+from .rule import UseDotProduct
+
+METASCHED_API = 1
+
+
+@hookimpl
+def metasched_rules() -> list[type[Rule]]:
+    return [UseDotProduct]
+
+
+@hookimpl
+def metasched_intrinsics() -> Mapping[str, Callable[[], tuple[Any, Any]]]:
+    return {
+        in_scopes(row.name, scopes): partial(intrinsic, row, scopes)
+        for row in INSTRUCTIONS
+        for scopes in SCOPES
+    }

@@ -1,0 +1,88 @@
+"""The instructions, as rows of data, and which of them can compute a product."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from metasched import Contraction, CpuTarget
+
+WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """In each lane, adds the dot product of two 32-bit words, each `width` numbers, to a total."""
+
+    mnemonic: str
+    feature: str
+    """By LLVM's name."""
+    left: str
+    right: str
+    total: str
+    lanes: int
+    width: int
+    function: str
+    """LLVM's intrinsic, less the machine's prefix."""
+    accumulates: bool = True
+    """If not, an addition follows it."""
+    is_swapped: bool = False
+    """Whether it takes the right operand first."""
+
+    def __post_init__(self) -> None:
+        assert all(_bits(dtype) * self.width == WORD_BITS for dtype in (self.left, self.right))
+
+    @property
+    def name(self) -> str:
+        return f"dotprod.{self.mnemonic}_{self.left}_{self.right}_x{self.lanes}"
+
+    @property
+    def machine(self) -> str:
+        return "x86_64" if self.function.startswith("avx") else "aarch64"
+
+    @property
+    def llvm_name(self) -> str:
+        return f"llvm.{'x86' if self.machine == 'x86_64' else 'aarch64.neon'}.{self.function}"
+
+    def swapped(self) -> "Instruction":
+        return replace(self, left=self.right, right=self.left, is_swapped=True)
+
+
+def _bits(dtype: str) -> int:
+    return 8 * np.dtype(dtype).itemsize
+
+
+_U8, _S8, _S16, _S32, _BF16, _F32 = "uint8", "int8", "int16", "int32", "bfloat16", "float32"
+_ROWS = (
+    Instruction("vdpbf16ps", "avx512bf16", _BF16, _BF16, _F32, 16, 2, "avx512bf16.dpbf16ps.512"),
+    Instruction("vpdpbusd", "avx512vnni", _U8, _S8, _S32, 16, 4, "avx512.vpdpbusd.512"),
+    Instruction("vpdpbusd", "avxvnni", _U8, _S8, _S32, 8, 4, "avx512.vpdpbusd.256"),
+    Instruction("sdot", "dotprod", _S8, _S8, _S32, 4, 4, "sdot.v4i32.v16i8"),
+    Instruction("udot", "dotprod", _U8, _U8, _S32, 4, 4, "udot.v4i32.v16i8"),
+    Instruction("usdot", "i8mm", _U8, _S8, _S32, 4, 4, "usdot.v4i32.v16i8"),
+    Instruction("bfdot", "bf16", _BF16, _BF16, _F32, 4, 2, "bfdot.v4f32.v8bf16"),
+    Instruction("vpmaddwd", "avx2", _S16, _S16, _S32, 8, 2, "avx2.pmadd.wd", False),
+    Instruction("vpmaddwd", "avx512bw", _S16, _S16, _S32, 16, 2, "avx512.pmaddw.d.512", False),
+)
+INSTRUCTIONS = (*_ROWS, *(row.swapped() for row in _ROWS if row.left != row.right))
+
+
+def candidates(product: Contraction, target: CpuTarget, *, widen: bool) -> list[Instruction]:
+    """The rows for this product and this kind of machine, whatever its features, best first.
+
+    A row serves with the product's own types, or with an 8-bit left operand of the other
+    signedness. With `widen`, 16-bit rows serve for 8-bit operands too.
+    """
+    left, right, bytes_ = product.left.dtype, product.right.dtype, {_U8, _S8}
+    rows = [
+        row
+        for row in INSTRUCTIONS
+        if (row.machine, row.total) == (target.machine, product.info.write.dtype)
+    ]
+    exact = [row for row in rows if (row.left, row.right) == (left, right)]
+    flipped = [row for row in rows if row.right == right and {row.left, left} == bytes_]
+    wider = [row for row in rows if row.left == _S16 and {left, right} <= bytes_ | {_S16}]
+    return list(dict.fromkeys(exact + flipped + wider * widen))
+
+
+def runs_on(row: Instruction, target: CpuTarget) -> bool:
+    return row.feature in target.features and row.lanes == target.lanes(row.total)

@@ -1,0 +1,70 @@
+"""The rule. It regroups a sum into words, lets the ordinary rules tile it, and swaps the lanes."""
+
+from metasched import Block, Contraction, CpuTarget, Role, Rule, Schedule
+
+from .instructions import Instruction, candidates, runs_on
+from .intrinsics import in_scopes
+from .regroup import lane_axis, regroup, steps
+
+
+class UseDotProduct(Rule):
+    """Compute a matmul or a convolution of narrow numbers with dot-product instructions.
+
+    It goes last in a space: it claims its blocks once inlining is done, and ends their schedules.
+    """
+
+    name = "use-dot-product"
+
+    widen: bool = False
+    """On x86 without VNNI, widen 8-bit operands for the 16-bit `vpmaddwd`, and do not decline."""
+
+    def inline(self, sch: Schedule, block: Block) -> None:
+        product = Contraction.of(sch.info(block))
+        if not product or sch.plan_of(block) or not sch.axis_loops(block):
+            return
+        if not (row := self._instruction(sch, product)):
+            return
+        made = regroup(sch.func, product, row)
+        blocks = {str(new.node.name_hint): new for new in sch.rewrite(made.func)}
+        # Casting, quantising or padding on the way into a copy saves a pass.
+        cheap = [producer for copy in made.copies for producer in sch.producers(blocks[copy])]
+        if made.column_sums and made.correction:
+            sch.claim(blocks[made.column_sums])
+            cheap.append(blocks[made.correction])
+        for each in dict.fromkeys(cheap):
+            sch.rule("auto-inline").inline(sch, each)
+        sch.rule("multi-level-tiling", ragged=True, whole_vectors=True).plan(sch, block)
+        if plan := sch.own_plan(block):
+            plan.intrinsic = row.name
+
+    def tile(self, sch: Schedule, block: Block) -> None:
+        if (plan := sch.own_plan(block)) and plan.intrinsic:
+            sch.rule("multi-level-tiling").tile(sch, block)
+
+    def finish(self, sch: Schedule, block: Block) -> None:
+        if (plan := sch.own_plan(block)) and plan.intrinsic:
+            sch.rule("hoist-init").finish(sch, block)  # Unless the space has done so.
+            totals, left, right = (region.source.scope() for region in block.node.reads)
+            name = in_scopes(plan.intrinsic, (left, right, totals))
+            sch.tensorize(plan.roles[Role.LANE][-1], name)
+
+    def _instruction(self, sch: Schedule, product: Contraction) -> Instruction | None:
+        target, types = sch.target, f"{product.left.dtype} times {product.right.dtype}"
+        if not isinstance(target, CpuTarget):
+            return None
+        rows, lanes = candidates(product, target, widen=self.widen), lane_axis(product)
+        row = next((row for row in rows if runs_on(row, target)), None)
+        if not rows:
+            sch.decline(f"no instruction sums {types} in {product.info.write.dtype}")
+        elif lanes is None:
+            sch.decline("no one operand runs along the result's last axis, as when depthwise")
+        elif row is None:
+            needed = " or ".join(dict.fromkeys(row.feature for row in rows))
+            sch.decline(f"{types} needs {needed}, which {target} lacks.", warn=True)
+        elif product.info.axes[lanes].extent * row.width < row.lanes:
+            sch.decline("the result is too narrow to gain")
+        elif steps(product, row.width) < 2:
+            sch.decline("the sum is too short to gain")
+        else:
+            return row
+        return None

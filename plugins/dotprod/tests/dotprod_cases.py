@@ -1,0 +1,43 @@
+"""Contractions that the catalogue lacks, and a space that widens."""
+
+import dataclasses
+
+from tvm import te
+
+from metasched import testing
+
+
+def dense(left, right, m=13, n=37, k=50, *, is_transposed=False, stored_as=None):
+    """With `stored_as`, the inputs have that type, and are cast by blocks of their own."""
+    total = "int32" if "int" in left else "float32"
+    a = te.placeholder((m, k), stored_as or left, "a")
+    b = te.placeholder((n, k) if is_transposed else (k, n), stored_as or right, "b")
+    x, w = a, b
+    if stored_as:
+        x = te.compute(a.shape, lambda i, j: a[i, j].astype(left), "x")
+        w = te.compute(b.shape, lambda i, j: b[i, j].astype(right), "w")
+    r, bias = te.reduce_axis((0, k), "k"), te.placeholder((n,), total, "bias")
+
+    def product(i, j):
+        weight = w[j, r] if is_transposed else w[r, j]
+        return te.sum(x[i, r].astype(total) * weight.astype(total), r)
+
+    sums = te.compute((m, n), product, "sums")
+    return [a, b, bias, te.compute((m, n), lambda i, j: sums[i, j] + bias[j], "y")]
+
+
+def channels_first():
+    x, w = te.placeholder((1, 6, 11, 21), "uint8", "x"), te.placeholder((9, 6, 3, 3), "int8", "w")
+    c, r, s = (te.reduce_axis((0, extent)) for extent in (6, 3, 3))
+
+    def body(n, o, i, j):
+        pixel = x[n, c, 2 * i + r, 2 * j + s]
+        return te.sum(pixel.astype("int32") * w[o, c, r, s].astype("int32"), [c, r, s])
+
+    return [x, w, te.compute((1, 9, 5, 10), body, "y")]
+
+
+def widening_space():
+    space = testing.load_space("cpu-dotprod")
+    *others, rule = space.rules
+    return dataclasses.replace(space, rules=(*others, rule.configure({"widen": True})))
