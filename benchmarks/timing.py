@@ -55,12 +55,12 @@ def _samples(run: Callable[[], object], calls: int, seconds: float) -> list[floa
     return samples
 
 
-def peak_gflops(arch: str, vector_bits: int, threads: int) -> float:
-    """float32 multiply-adds from registers, on all threads at once."""
+def peak_gflops(arch: str, vector_bits: int, threads: int, *defines: str) -> float:
+    """float32 multiply-adds from registers, on all threads at once. `defines` go to peak.c."""
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "peak")
         flags = ["-O2", f"-march={arch}", "-ffp-contract=fast", f"-DBYTES={vector_bits // 8}"]
         source = Path(__file__).with_name("peak.c")
-        subprocess.run(["cc", *flags, source, "-o", program], check=True)
+        subprocess.run(["cc", *flags, *defines, source, "-o", program], check=True)
         copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(threads)]
         return sum(float(copy.communicate()[0]) for copy in copies)
