@@ -220,6 +220,8 @@ def _result(
     errors = list(filter(None, map(_first_error, search.tasks)))
     is_hopeless = len(errors) == len(search.tasks)
     traces = tuple(winner.trace for winner in outcome.winners)
+    # The untuned program may have won, and no rule has spoken in its trace.
+    firsts = [t.candidate.trace for s in search.tasks for t in s.new_trials[:1] if t.candidate]
     return TuneResult(
         latency_s=latency,
         untuned_latency_s=outcome.untuned_latency,
@@ -236,7 +238,7 @@ def _result(
         shape_latencies_s=outcome.exported.latencies,
         relative_error=outcome.exported.error,
         cosine_similarity=outcome.exported.cosine,
-        warnings=warnings_of(traces)
+        warnings=warnings_of([*traces, *firsts])
         + warnings
         + ([] if is_hopeless else errors)
         + watch.neighbours.warnings(),
