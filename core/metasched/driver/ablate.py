@@ -69,6 +69,7 @@ def ablate(
     with open_session(workload, settings) as session:
         spaces = _growing(session.space, order)
         active = _active(session, spaces)
+        settings |= {"inputs": {}, "sample_inputs": None, "precision": "fp32"}  # The model is read.
         results: dict[str | None, TuneResult] = {}
         for done, rule in enumerate(active):
             on_step(rule)

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from metasched.artifact.folder import require_writable
 from metasched.driver.picks import Source, export_first_to_pass, picks
 from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
+from metasched.driver.vetting import of_any_space
 from metasched.language.trace import warnings_of
 from metasched.measure.cluster import ClusterAddress
 from metasched.store.store import Store
@@ -50,8 +51,9 @@ def build(
         contextlib.closing(Store(db, is_read_only=True)) as store,
     ):
         warnings: list[str] = []
-        options = [picks(session, store, t.workload, warnings) for t in session.program.tasks]
-        chosen, exported = export_first_to_pass(session, store, options, Path(output), warnings)
+        records = of_any_space(session, store)
+        options = [picks(session, records, t.workload, warnings) for t in session.program.tasks]
+        chosen, exported = export_first_to_pass(session, records, options, Path(output), warnings)
         return BuildResult(
             artifact=Path(output),
             sources=[pick.source for pick in chosen],

@@ -5,15 +5,15 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from metasched.driver.export import TIMING_SECONDS, Exported, export
+from metasched.driver.export import TIMING_SECONDS, Exported, ExportRefused, export
 from metasched.driver.model_final import finalists_per_task, hold_model_final
 from metasched.driver.picks import export_first_to_pass, picks
 from metasched.driver.session import Session
-from metasched.language.trial import Candidate
+from metasched.ir.workload import Workload
+from metasched.language.trial import UNTUNED, Candidate, Trial
 from metasched.measure.measurer import Measurer
 from metasched.search.final import FINALISTS, hold_final
 from metasched.search.loop import Search
-from metasched.store.store import Store
 
 _COPIED_BYTES_A_SECOND = 3e8
 _SENT_BYTES_A_SECOND = 5e7
@@ -30,7 +30,6 @@ class Outcome:
 @dataclass(frozen=True)
 class Ending(ABC):
     session: Session
-    store: Store
     device: Measurer
     time: float | None
     """The budget of the whole run."""
@@ -55,10 +54,20 @@ class OperatorEnding(Ending):
 
     def conclude(self, search: Search, output: Path | None) -> Outcome:
         (task,) = search.tasks
-        winner = hold_final(task.task.workload, task.study, self.device, self._final_seconds)
-        if output is not None:
-            export(self.session, [winner.candidate], output, winner.latency)
-        return Outcome([winner.candidate], Exported(winner.latency), winner.untuned_latency)
+        warnings: list[str] = []
+        while True:
+            winner = hold_final(task.task.workload, task.study, self.device, self._final_seconds)
+            try:
+                if output is not None:
+                    export(self.session, [winner.candidate], output, winner.latency)
+                exported = Exported(winner.latency)
+                return Outcome([winner.candidate], exported, winner.untuned_latency, warnings)
+            except ExportRefused as refusal:
+                # A compiler that fails now would fail the next one too, and cost every record.
+                if winner.candidate is UNTUNED or refusal.failure.cause not in ("wrong", "crash"):
+                    raise
+                task.study.revise([Trial(winner.candidate, refusal.failure)])
+                warnings.append(f"passed over a winner that failed its export: {refusal.failure}")
 
     @property
     def _final_seconds(self) -> float:
@@ -83,13 +92,18 @@ class ModelEnding(Ending):
         return 2 + compiling + packing + sending + timing
 
     def conclude(self, search: Search, output: Path | None) -> Outcome:
-        session, store, warnings = self.session, self.store, list[str]()
+        session, warnings = self.session, list[str]()
         workloads = [task.workload for task in session.program.tasks]
+        studies = {task.task.workload.key: task.study for task in search.tasks}
+
+        def records(workload: Workload, limit: int) -> list[Trial]:
+            return studies[workload.key].best(limit)  # A rule left out of the space must stay out.
+
         if self.device.target == session.target == session.checked_on:
-            stand_ins = [next(picks(session, store, workload, [])) for workload in workloads]
+            stand_ins = [next(picks(session, records, workload, [])) for workload in workloads]
             hold_model_final(session, search.tasks, stand_ins, self._final_seconds)
-        options = [picks(session, store, workload, warnings) for workload in workloads]
-        chosen, exported = export_first_to_pass(session, store, options, output, warnings)
+        options = [picks(session, records, workload, warnings) for workload in workloads]
+        chosen, exported = export_first_to_pass(session, records, options, output, warnings)
         return Outcome([pick.candidate for pick in chosen], exported, None, warnings)
 
     @property

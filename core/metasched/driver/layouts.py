@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from metasched.driver.session import Session
-from metasched.driver.vetting import vetted_records
+from metasched.driver.vetting import Records, vetted_records
 from metasched.ir.program import Program
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
@@ -17,13 +17,12 @@ from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Builder
 from metasched.measure.deadline import Deadline
 from metasched.search.proposer import Proposer
-from metasched.store.store import Store
 
 _RECORDS = 24
 
 
 def agreeing_kernels(
-    session: Session, store: Store, winners: Sequence[Candidate], warnings: list[str]
+    session: Session, records: Records, winners: Sequence[Candidate], warnings: list[str]
 ) -> dict[int, Candidate]:
     """Other kernels, for the tasks whose winners would need a second copy."""
     workloads, changes = [task.workload for task in session.program.tasks], {}
@@ -36,7 +35,7 @@ def agreeing_kernels(
         wanted = layout(leader, winners[leader])
         if isinstance(wanted, Failure) or layout(follower, winners[follower]) == wanted:
             continue
-        options = _alternatives(session, store, workloads[follower], winners[leader])
+        options = _alternatives(session, records, workloads[follower], winners[leader])
         if found := next((c for c in options if layout(follower, c) == wanted), None):
             changes[follower] = found
         else:
@@ -60,10 +59,10 @@ def _leaders(program: Program) -> dict[int, int]:
 
 
 def _alternatives(
-    session: Session, store: Store, workload: Workload, leader: Candidate
+    session: Session, records: Records, workload: Workload, leader: Candidate
 ) -> Iterator[Candidate]:
     """The task's own records, and then its defaults with more and more of the leader's choices."""
-    yield from (record for record, _ in vetted_records(session, store, workload, _RECORDS, []))
+    yield from (record for record, _ in vetted_records(session, records, workload, _RECORDS, []))
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)
     choices = [(decision.site, decision.value) for decision in leader.decisions]
     for count in range(len(choices) + 1):

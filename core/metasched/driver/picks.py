@@ -9,13 +9,12 @@ from typing import Literal
 from metasched.driver.export import Exported, ExportRefused, export
 from metasched.driver.layouts import agreeing_kernels
 from metasched.driver.session import Session
-from metasched.driver.vetting import vetted_records
+from metasched.driver.vetting import Records, vetted_records
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
 from metasched.language.trial import UNTUNED, Candidate, Failure
 from metasched.measure.deadline import Deadline
 from metasched.search.proposer import Proposer
-from metasched.store.store import Store
 
 Source = Literal["records", "defaults", "untuned"]
 
@@ -30,10 +29,10 @@ class Pick:
 
 
 def picks(
-    session: Session, store: Store, workload: Workload, warnings: list[str]
+    session: Session, records: Records, workload: Workload, warnings: list[str]
 ) -> Iterator[Pick]:
     """Schedules to try, best first."""
-    for record in vetted_records(session, store, workload, _RECORDS, warnings):
+    for record in vetted_records(session, records, workload, _RECORDS, warnings):
         yield Pick("records", *record)
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)
     default = proposer.attempt([Recipe()], Deadline())[0]
@@ -46,7 +45,7 @@ def picks(
 
 def export_first_to_pass(
     session: Session,
-    store: Store,
+    records: Records,
     options: list[Iterator[Pick]],
     output: Path | None,
     warnings: list[str],
@@ -54,7 +53,7 @@ def export_first_to_pass(
     """`options` has each task's picks. What is suspected of a failure gives way to the next."""
     tasks, chosen = session.program.tasks, [next(option) for option in options]
     winners = [pick.candidate for pick in chosen]
-    for n, candidate in agreeing_kernels(session, store, winners, warnings).items():
+    for n, candidate in agreeing_kernels(session, records, winners, warnings).items():
         options[n] = itertools.chain([chosen[n]], options[n])
         chosen[n] = Pick(chosen[n].source, candidate)
     while True:

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from metasched.driver.picks import Pick, picks
 from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.vetting import of_any_space
 from metasched.errors import MetaschedError
 from metasched.language.trial import Failure
 from metasched.measure.builder import Built
@@ -43,7 +44,8 @@ def tasks(
         session = stack.enter_context(open_session(workload, settings, compiles=False))
         store = stack.enter_context(contextlib.closing(Store(db, is_read_only=True)))
         found = session.program.tasks
-        chosen = [next(picks(session, store, task.workload, [])) for task in found]
+        records = of_any_space(session, store)
+        chosen = [next(picks(session, records, task.workload, [])) for task in found]
         basis, latencies = _latencies(session, chosen)
     costs = [
         task.weight * latency if latency else estimated_cost(task)

@@ -152,7 +152,7 @@ def tune(
 
         kind = OperatorEnding if session.program.model is None else ModelEnding
         ending, folder = (
-            kind(session, store, device, time),
+            kind(session, device, time),
             None if output is None else Path(output),
         )
         watch = _Watch(ending, deadline, started, on_progress)

@@ -4,7 +4,7 @@ A stored trace that calls outside functions is never compiled as it stands. Its 
 through the user's own space, and if that gives the same program, the fresh trace takes its place.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from metasched.driver.session import Session
 from metasched.ir.workload import Workload
@@ -18,12 +18,20 @@ from metasched.store.untrusted import reaches_out
 _FOREIGN = Failure("rejected", "it brings in outside code, which this space's rules do not")
 
 
+Records = Callable[[Workload, int], list[Trial]]
+"""Gives so many of a workload's fastest records."""
+
+
+def of_any_space(session: Session, store: Store) -> Records:
+    return lambda workload, limit: store.best(workload, session.target, limit)
+
+
 def vetted_records(
-    session: Session, store: Store, workload: Workload, limit: int, warnings: list[str]
+    session: Session, records: Records, workload: Workload, limit: int, warnings: list[str]
 ) -> Iterator[tuple[Candidate, float]]:
     """Of the `limit` fastest records, those that may be compiled, with their latencies."""
     proposer = Proposer(session.space, workload, session.target, session.bench.workers)
-    for record in store.best(workload, session.target, limit):
+    for record in records(workload, limit):
         assert record.candidate is not None
         if candidate := _vouched(record.candidate, proposer):
             yield candidate, record.latency

@@ -4,9 +4,13 @@ import numpy as np
 
 from metasched.ir.signature import Array
 
+_MASK = -9e3
+"""Masked scores and logits are set to -1e4, -1e9 or the least float."""
+_MASK_GAP = 100
+
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The largest difference, as a share of the range of `expected`.
+    """The largest difference, as a share of the range of `expected`, with masks taken apart.
 
     It is infinite unless shapes, integers, infinities and NaN are all the same.
     """
@@ -17,6 +21,15 @@ def relative_error(actual: Array, expected: Array) -> float:
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return np.inf
     actual, expected = actual[finite], expected[finite]
+    masked = expected < _MASK
+    others = np.abs(expected[~masked]).max(initial=0)
+    if others and masked.any() and expected[masked].max() < -_MASK_GAP * others:
+        # Their size must not excuse errors in all the others.
+        return max(_share_of_range(actual[part], expected[part]) for part in (masked, ~masked))
+    return _share_of_range(actual, expected)
+
+
+def _share_of_range(actual: Array, expected: Array) -> float:
     difference = np.nan_to_num(np.abs(actual - expected), nan=np.inf, posinf=np.inf).max(initial=0)
     # The range takes in zero, or an output of nearly equal values would allow no rounding at all.
     spread = expected.max(initial=0) - expected.min(initial=0)

@@ -42,7 +42,7 @@ class Bench:
         self._runner = Pool(server, 1)
         self._scratch = Path(tempfile.mkdtemp(dir=server.scratch))
         self._folders = (self._scratch / str(number) for number in itertools.count())
-        self._cases: dict[str, tuple[Case, ...]] = {}
+        self._cases: dict[str, list[Case | Failure]] = {}
 
     def close(self) -> None:
         self.workers.close()
@@ -103,7 +103,7 @@ class Bench:
 
     def race(
         self, workload: Workload, finalists: Sequence[Built], seconds: float
-    ) -> list[float] | Failure:
+    ) -> list[float | Failure] | Failure:
         job = partial(jobs.race, self.builder, workload, self.cases(workload), finalists, seconds)
         patience = seconds + len(finalists) * self.patience(workload)
         return self._runner.run(job, self._limits(workload, patience))
@@ -124,11 +124,11 @@ class Bench:
             cases = self._make_cases(workload, positive=False)
             if any(isinstance(case, Failure) and "SIGFPE" in case.detail for case in cases):
                 cases = self._make_cases(workload, positive=True)
-            for case in cases:
-                if isinstance(case, Failure):
-                    raise UsageError(f"{workload.name} fails before any tuning: {_explain(case)}")
-            self._cases[workload.key] = tuple(case for case in cases if isinstance(case, Case))
-        return self._cases[workload.key]
+            self._cases[workload.key] = cases
+        for case in self._cases[workload.key]:
+            if isinstance(case, Failure):
+                raise UsageError(f"{workload.name} fails before any tuning: {_explain(case)}")
+        return tuple(case for case in self._cases[workload.key] if isinstance(case, Case))
 
     def _make_cases(self, workload: Workload, *, positive: bool) -> list[Case | Failure]:
         backend = CpuBackend()

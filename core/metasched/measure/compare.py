@@ -13,6 +13,8 @@ from metasched.ir.signature import Array
 from metasched.ir.workload import Workload
 
 _PIECE = 1 << 14
+_MOST_ERROR = 0.05
+"""Of rounding, and again of what a trace declares. More would excuse real faults."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Tolerance:
                 # Rounding errors add like a random walk, until a long sum starts to drop terms.
                 relative += epsilon * (4 * math.sqrt(length) + length / 64)
                 coarsest = max(coarsest, epsilon)
-        return cls(min(relative, 0.05), exact_below=0.5 / coarsest)
+        return cls(min(relative, _MOST_ERROR), exact_below=0.5 / coarsest)
 
 
 class Expectation:
@@ -91,7 +93,7 @@ class Expectation:
         if slack is not None:
             allowed = allowed + slack
         if declared_error:
-            allowed = allowed + self._scale[part] * declared_error
+            allowed = allowed + self._scale[part] * min(declared_error, _MOST_ERROR)
         with np.errstate(invalid="ignore", over="ignore"):
             wrong = ~(np.abs(actual - expected) <= allowed)
         if wrong.any():

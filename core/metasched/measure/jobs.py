@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from metasched.errors import WrongResult
 from metasched.ir.arrays import aligned
 from metasched.ir.signature import Array
 from metasched.ir.workload import Workload
+from metasched.language.trial import Failure
 from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, misaligned, perturb_heap
@@ -82,19 +84,32 @@ def race(
     cases: tuple[Case, ...],
     finalists: Sequence[Built],
     seconds: float,
-) -> list[float]:
+) -> list[float | Failure]:
     """The median latency of each finalist, timed in turns so that noise falls on all alike."""
     askew = _Fixture(workload, cases[0], misaligned)  # The export will demand this too.
-    for built in finalists:
+
+    def turns(built: Built) -> Iterator[float]:
         askew.check(builder.open(built), built)
-    timers = [_checked_timer(builder, workload, cases, built)[0] for built in finalists]
-    calls = [calls_for(timer(1)) for timer in timers]
-    samples: list[list[float]] = [[] for _ in timers]
-    end = time.perf_counter() + seconds
-    while not samples[0] or time.perf_counter() < end:
-        for timer, count, taken in zip(timers, calls, samples, strict=True):
-            taken.append(sample(timer, count))
-    return [statistics.median(taken) for taken in samples]
+        timer, _, fixture = _checked_timer(builder, workload, cases, built)
+        calls = calls_for(timer(1))
+        while True:
+            latency = sample(timer, calls)
+            fixture.compare(built)  # So many calls are the best chance to see a data race.
+            yield latency
+
+    runners = dict(enumerate(map(turns, finalists)))
+    samples: list[list[float]] = [[] for _ in finalists]
+    failures: dict[int, Failure] = {}
+    end = math.inf
+    while runners and time.perf_counter() < end:
+        for position, runner in list(runners.items()):
+            try:
+                samples[position].append(next(runner))
+            except WrongResult as error:
+                failures[position] = Failure("wrong", str(error))
+                del runners[position]
+        end = min(end, time.perf_counter() + seconds)  # The first round is mostly checks.
+    return [failures.get(n) or statistics.median(taken) for n, taken in enumerate(samples)]
 
 
 def _checked_timer(

@@ -163,5 +163,5 @@ class LocalMeasurer(Measurer):
             return outcome
         if len(builds) == 1:
             return [outcome]
-        share = seconds / len(builds)  # One of them failed. Alone, each shows whether it was.
+        share = seconds / len(builds)  # One crashed or hung. Alone, each shows whether it was.
         return [self._race(workload, [built], share)[0] for built in builds]

@@ -43,7 +43,7 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
     if _NOISY * fastest < min(trial.latency for trial in final) < math.inf:
         # Something else had the processor. That seldom lasts.
         again = map(Trial, finalists, measurer.race(workload, finalists, seconds))
-        final = min(final, list(again), key=lambda race: min(trial.latency for trial in race))
+        final = _quieter(final, list(again))
     winner = min(final, key=lambda trial: trial.latency)
     if isinstance(winner.outcome, Failure):
         if UNTUNED in finalists:
@@ -57,6 +57,15 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
     return Winner(
         winner.candidate, winner.latency, None if isinstance(untuned, Failure) else untuned
     )
+
+
+def _quieter(*races: list[Trial]) -> list[Trial]:
+    """The timings of the fastest race. What failed in any of them has failed."""
+    quietest = min(races, key=lambda race: min(trial.latency for trial in race))
+    return [
+        next((trial for trial in tries if isinstance(trial.outcome, Failure)), kept)
+        for kept, *tries in zip(quietest, *races, strict=True)
+    ]
 
 
 def _time_untuned(

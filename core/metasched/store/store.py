@@ -188,14 +188,19 @@ class Study:
         """Record what came of measuring candidates again."""
         for trial in trials:
             assert trial.candidate is not None
+            rows = "study = ?1 AND fingerprint = ?2"
             if isinstance(trial.outcome, Failure):
-                change = "standing = NULL, latency = NULL, cause = ?, detail = ?"
+                change = "standing = NULL, latency = NULL, cause = ?3, detail = ?4"
                 values: tuple[object, ...] = (trial.outcome.cause, trial.outcome.detail)
+                if trial.outcome.cause in ("wrong", "crash"):
+                    # So are the programs that compile to the same code, and share its timing.
+                    twins = f"latency = (SELECT latency FROM trials WHERE {rows})"
+                    rows = f"study = ?1 AND (fingerprint = ?2 OR {twins})"
             else:
-                change, values = "standing = ?", (trial.outcome,)
+                change, values = "standing = ?3", (trial.outcome,)
             self.store.execute(
-                f"UPDATE trials SET {change} WHERE study = ? AND fingerprint = ?",
-                (*values, self.id, trial.candidate.fingerprint),
+                f"UPDATE trials SET {change} WHERE {rows}",
+                (self.id, trial.candidate.fingerprint, *values),
             )
 
 

@@ -188,3 +188,13 @@ def test_bad_input(cli, arguments, message):
         g.save(f"{name}.onnx", make(g, g.input("x", [4])))
     outcome = cli("build", *arguments.split(), "-o", "out")
     assert outcome.status == 2 and message in outcome.err and not Path("out").exists()
+
+
+def test_tuning_a_model_borrows_no_record_from_other_spaces(tmp_path):
+    graph = Graph()
+    product = graph.MatMul(graph.input("x", ("rows", 32)), graph.random(32, 32))
+    path, options = graph.save(tmp_path / "m.onnx", product), {"inputs": {"x": (16, 32)}}
+    assert metasched.tune(path, trials=1, **options).traces[0].steps
+    options["space"] = metasched.Space("bare", "cpu", ())
+    assert not metasched.tune(path, trials=1, **options).traces[0].steps
+    assert metasched.ablate(path, trials=1, **options)[0].latency_s > 0

@@ -1,0 +1,87 @@
+"""A kernel that is ever seen to be wrong never wins, however fast it is."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import made_up
+import metasched
+from faulty_rules import Sabotage, space_of
+from metasched import Failure, Store, Trial, testing
+from metasched.driver.rematch import rematch
+from metasched.errors import WrongResult
+from metasched.measure.agreement import relative_error
+from metasched.measure.bench import Bench
+from metasched.measure.compare import Expectation, Tolerance
+from metasched.search.final import hold_final
+
+SMALL = "matmul:m=8,n=16,k=8"
+WRONG = Failure("wrong", "now and then")
+
+
+@pytest.fixture
+def study(tmp_path):
+    workload = made_up.fill(tmp_path / "db")
+    with contextlib.closing(Store(tmp_path / "db")) as store:
+        yield store.study(workload, testing.processor(), "space")
+
+
+class Flaky:
+    """The first race is a noisy one, and only there does the favourite go wrong."""
+
+    races = 0
+
+    def submit(self, requests):
+        self.requests = requests
+
+    def collect(self, deadline):
+        return [(request, 1.0) for request in self.requests]
+
+    def race(self, workload, finalists, seconds):
+        self.races += 1
+        favourite, other = (WRONG, 9e-6) if self.races == 1 else (1e-6, 1.1e-6)
+        return [favourite] + [other] * (len(finalists) - 1)
+
+
+def test_a_failure_in_one_race_outlasts_a_pass_in_the_next(study):
+    favourite = study.contenders(1)[0].candidate.fingerprint
+    winner = hold_final(study.workload(), study, Flaky(), 0.1)
+    assert winner.latency == 1.1e-6 and winner.candidate.fingerprint != favourite
+    assert favourite not in [trial.candidate.fingerprint for trial in study.best(99)]
+
+
+def test_a_race_names_the_finalist_that_is_wrong():
+    spaces = [space_of(Sabotage(faults=(fault,))) for fault in ("kernel-is-wrong", "none")]
+    with metasched.open_session(SMALL, {}) as session:
+        wrong, right = rematch(session, [testing.draw(SMALL, s).trace() for s in spaces], 0.05)
+    assert wrong.cause == "wrong" and right > 0
+
+
+def test_programs_with_the_same_code_fail_together(study):
+    first, second = study.best(2)
+    twin = metasched.Candidate("twin", first.candidate.packed_trace)
+    study.add(Trial(twin, first.latency))
+    study.revise([Trial(first.candidate, WRONG)])
+    assert study.best(1)[0].latency == second.latency
+
+
+def test_a_winner_that_fails_its_export_gives_way(tmp_path, monkeypatch):
+    verdicts = iter([WRONG, None])
+    monkeypatch.setattr(Bench, "check", lambda *_: next(verdicts))
+    result = metasched.tune("matmul:m=32,n=32,k=32", trials=4, output=tmp_path / "out")
+    assert "now and then" in result.warnings[0]
+    ones = np.ones((32, 32), "f")
+    np.testing.assert_array_equal(metasched.load(result.artifact)(ones, ones), ones @ ones)
+
+
+def test_no_declared_error_turns_the_check_off():
+    expectation = Expectation("c", np.full(4, 0.5, "f"), Tolerance(1e-6, 1 << 22))
+    with pytest.raises(WrongResult):
+        expectation.check(np.full(4, 0.7, "f"), declared_error=np.inf)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo("f").min])
+def test_masked_scores_excuse_no_error_in_a_models_other_outputs(mask):
+    expected = np.array([mask, mask, mask, 1, -1], "f")
+    assert relative_error(expected + np.array([0, 0, 0, 0.5, 0], "f"), expected) == 0.25
