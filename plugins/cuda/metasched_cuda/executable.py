@@ -1,5 +1,6 @@
 """A built CUDA program, called on arrays in host memory."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ class OwnedLibrary:
 
     def __init__(self, path: Path) -> None:
         self.library = Library(path)
+        self.lock = threading.Lock()
+        """Threads share its device buffers, and ctypes lets them switch at every call."""
         weakref.finalize(self, self.library.close).atexit = False
 
 
@@ -27,15 +30,17 @@ class CudaExecutable(Executable):
         self.signature = signature
 
     def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
-        return _Run(self, "run", self._fixed(constants))
+        with self.owner.lock:
+            return _Run(self, "run", self._fixed(constants))
 
     def pack(self, constants: Sequence[Array]) -> list[Array]:
         packed = [empty(argument.shape, argument.dtype) for argument in self.signature.packed]
-        buffers = self._fixed(constants)
-        for buffer, array in zip(buffers[len(self.signature.kept) :], packed, strict=True):
-            self.library.download(buffer, _bytes(array))
-        for buffer in buffers:
-            self.library.free(buffer)
+        with self.owner.lock:
+            buffers = self._fixed(constants)
+            for buffer, array in zip(buffers[len(self.signature.kept) :], packed, strict=True):
+                self.library.download(buffer, _bytes(array))
+            for buffer in buffers:
+                self.library.free(buffer)
         return packed
 
     def _fixed(self, constants: Sequence[Array]) -> list[DeviceBuffer]:
@@ -74,7 +79,8 @@ class CudaEntry(CudaExecutable):
         self._weights = weights
 
     def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
-        return _Run(self, self._function, [self._weights])
+        with self.owner.lock:
+            return _Run(self, self._function, [self._weights])
 
 
 class _Run:
@@ -94,8 +100,9 @@ class _Run:
         ]
 
     def __call__(self, *values: Any) -> None:
-        self._library.call(self.function, self.upload(values))
-        self.download(values)
+        with self._owner.lock:
+            self._library.call(self.function, self.upload(values))
+            self.download(values)
 
     def upload(self, values: Sequence[Any]) -> list[DeviceBuffer | float]:
         """Outputs go up too, so that a check sees which elements the kernel never wrote."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -108,5 +109,8 @@ def test_a_mock_gpu_tunes_past_a_fault_exports_and_loads(monkeypatch, tmp_path):
     a, b = np.random.default_rng(0).integers(-4, 5, (2, 32, 32)).astype("float32")
     loaded = metasched.load(tmp_path / "out", constants={"b": b})
     np.testing.assert_array_equal(loaded(a.T), a.T @ b)
+    with ThreadPoolExecutor(4) as threads:
+        for n, product in enumerate(threads.map(loaded, [a + n for n in range(16)])):
+            np.testing.assert_array_equal(product, (a + n) @ b)
     with pytest.raises(UsageError, match="dtype"):
         loaded(a.astype("int32"))
