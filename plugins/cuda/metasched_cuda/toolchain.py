@@ -1,10 +1,12 @@
 """Run a compiler, and turn its failures into exceptions."""
 
+import contextlib
 import os
-import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
 
 DEFAULT_TIMEOUT_S = 300.0
 
@@ -20,7 +22,10 @@ class CompileError(RuntimeError):
 def run_compiler(
     command: Sequence[str | Path], directory: Path, timeout_s: float = DEFAULT_TIMEOUT_S
 ) -> str:
-    """Run `command` in `directory`, which also takes its temporary files, and return its output."""
+    """Run `command` in `directory`, which also takes its temporary files, and return its output.
+
+    It stays in the caller's process group, so that it ends with a worker that is killed.
+    """
     name = Path(command[0]).name
     with subprocess.Popen(
         command,
@@ -30,16 +35,22 @@ def run_compiler(
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        start_new_session=True,
     ) as process:
         try:
             output, _ = process.communicate(timeout=timeout_s)
         except subprocess.TimeoutExpired:
             raise CompileError(f"{name} did not finish in {timeout_s:g} s") from None
         finally:
-            # A compiler driver does its work in children, which would outlive it.
             if process.returncode is None:
-                os.killpg(process.pid, signal.SIGKILL)
+                _kill_with_children(psutil.Process(process.pid))
     if process.returncode != 0:
         raise CompileError(f"{name} failed:\n{output}")
     return output
+
+
+def _kill_with_children(driver: psutil.Process) -> None:
+    """A compiler driver does its work in children, which would outlive it."""
+    driver.suspend()  # So that it starts no more.
+    for process in (*driver.children(recursive=True), driver):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
