@@ -1,10 +1,11 @@
+import dataclasses
 import json
 import math
 import random
 
 import pytest
 import tvm_ffi
-from tvm import te
+from tvm import te, tirx
 
 import metasched
 from metasched import Choice, Recipe, Reject, Rule, Space, Tiling, Trace, UsageError, testing
@@ -174,3 +175,20 @@ class Overreach(Rule):
 def test_illegal_programs_are_rejected_with_the_reason(primitive, loop, reason):
     with pytest.raises(Reject, match=reason):
         run(rules=(Overreach(primitive=primitive, loop=loop),), spec="matmul:m=2,n=40000,k=2")
+
+
+def test_a_printed_schedule_declares_the_same_error():
+    spec, module = "softmax:m=4,n=32", {}
+    drawn = testing.draw(spec)
+    printed = dataclasses.replace(drawn.trace(), steps=())
+    exec(metasched.as_python(printed), module)
+    assert testing.draw(spec, module["schedule"]).trace().error == printed.error > 0
+
+
+@pytest.mark.parametrize("by_input", [False, True])
+def test_a_weight_scaled_by_a_scalar_input_is_not_constant(by_input):
+    w, x, scale = te.placeholder((8,), name="w"), te.placeholder((8,)), te.var("s", "float32")
+    scaled = te.compute((8,), lambda i: w[i] * (scale if by_input else 2.0))
+    y = te.compute((8,), lambda i: scaled[i] + x[i] * scale)
+    sch = metasched.Schedule(testing.workload([w, x, scale, y], ["w"]), testing.processor())
+    assert sch.is_constant(sch.info(sch.blocks()[0]).write.buffer) is not by_input

@@ -18,6 +18,8 @@ def as_python(trace: Trace) -> str:
             body += [""] * bool(body) + [f"# {rule}"]
         arguments = ", ".join(_argument(value, functions) for value in step.args)
         body.append(f"{_assignment(step)}sch.{step.op}({arguments})")
+    if trace.error:
+        body += ["", f"sch.declare_error({trace.error!r})"]
 
     decisions = [f"#   {d.site} = {d.value!r}" for d in trace.decisions if d.choices > 1]
     indented = [f"    {line}".rstrip() for line in body or ['"""The untuned program."""']]

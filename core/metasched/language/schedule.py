@@ -149,6 +149,8 @@ class Schedule(Primitives):
             if any(region.source.same_as(buffer) for region in node.writes)
         ]
         sources = {region.source for node in writers for region in node.reads} - {buffer}
+        if scalars := {param for param in func.params if not tirx.is_buffer_var(param)}:
+            sources |= scalars.intersection(find(writers, ir.Var))
         return len(writers) == 1 and all(map(self.is_constant, sources))
 
     def own_loops(self, block: Block) -> list[Loop]:
