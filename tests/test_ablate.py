@@ -53,3 +53,10 @@ def test_bad_input_is_refused_before_any_tuning(cli):
     assert cli("ablate", SMALL, "-o", "no/such/folder.svg").status == 2
     with pytest.raises(metasched.UsageError, match="1 or more"):
         metasched.ablate(SMALL, trials=0)
+
+
+def test_the_chart_does_not_replace_a_store(cli, tmp_path):
+    metasched.Store(tmp_path / "kept.db").close()
+    outcome = cli("ablate", SMALL, "-o", str(tmp_path / "kept.db"))
+    assert "is a database" in outcome.err
+    assert "tuning with" not in outcome.err

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from metasched.cli import options
+from metasched.cli.files import require_place, write_result
 from metasched.cli.progress import format_seconds, progress_display
-from metasched.errors import UsageError
 
 if TYPE_CHECKING:
     from metasched.driver.ablate import AblationStep
@@ -33,8 +33,8 @@ def ablate(
 
     With no WORKLOAD, on BERT's dense layer with its bias and GELU.
     """
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise UsageError(f"-o: cannot write a file at {output}. Name one in a folder that exists.")
+    if output:
+        require_place(output)
     if workload is None:
         workload, arguments["constants"] = BERT_DENSE, arguments["constants"] or ("w", "bias")
     with progress_display() as on_progress:
@@ -53,11 +53,8 @@ def ablate(
         options.print_json([vars(step) for step in steps])
     else:
         click.echo(_table(steps))
-    try:
-        if output:
-            output.write_text(chart(workload, steps), encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"-o: cannot write {output}: {error.strerror}.") from None
+    if output:
+        write_result(output, chart(workload, steps))
 
 
 def _table(steps: list[AblationStep]) -> str:
