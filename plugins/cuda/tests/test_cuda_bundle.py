@@ -69,9 +69,10 @@ def test_an_emulators_results_are_refused(measured, tmp_path):
 
 
 def test_results_become_records_of_the_named_gpu(measured, tmp_path):
-    summary = import_results(edited(measured, tmp_path), tmp_path / "db")
-    assert (summary.trials, summary.failures, summary.cublas_s) == (2, 1, None)
-    target = CudaBackend().target(summary.target.removeprefix("cuda:"), None)
+    arguments = [f"--import={edited(measured, tmp_path)}", f"--db={tmp_path / 'db'}", "--json"]
+    summary = json.loads(CliRunner().invoke(bundle, arguments, catch_exceptions=False).stdout)
+    assert (summary["trials"], summary["failures"], summary["cublas_s"]) == (2, 1, None)
+    target = CudaBackend().target(summary["target"].removeprefix("cuda:"), None)
     with contextlib.closing(Store(tmp_path / "db")) as store:
         (best,) = store.best(workload(MATMUL, ["b"]), target, limit=5)
         assert not store.best(workload(MATMUL, ["b"]), describe("sm_90", "another"))

@@ -1,5 +1,7 @@
 """`metasched bundle`."""
 
+import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,14 @@ from metasched import UsageError
 @click.option("--const", "constants", multiple=True, metavar="NAME", help="A constant input.")
 @click.option("--import", "measured", type=Path, metavar="DIR", help="Store a bundle's results.")
 @click.option("--db", type=Path, metavar="FILE", help="The store.  [default: one per user]")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def bundle(
-    workload: str | None, output: Path | None, measured: Path | None, db: Path | None, **rest: Any
+    workload: str | None,
+    output: Path | None,
+    measured: Path | None,
+    db: Path | None,
+    as_json: bool,
+    **rest: Any,
 ) -> None:
     """Measure candidates on a GPU machine that has only Python and nvcc.
 
@@ -35,12 +43,15 @@ def bundle(
 
     if measured and not workload and not output:
         summary = import_results(measured, db)
-        click.echo(f"imported  {summary.trials} trials, {summary.failures} of them failures")
+        result = dataclasses.asdict(summary)
+        lines = [f"imported  {summary.trials} trials, {summary.failures} of them failures"]
         for label, seconds in (("fastest", summary.latency_s), ("cuBLAS", summary.cublas_s)):
-            click.echo(f"{label:10}" + (f"{seconds * 1e6:.1f} us" if seconds else "no timing"))
-        click.echo(f"export    with metasched build, and --target '{summary.target}'")
+            lines.append(f"{label:10}" + (f"{seconds * 1e6:.1f} us" if seconds else "no timing"))
+        lines.append(f"export    with metasched build, and --target '{summary.target}'")
     elif workload and output and not measured:
         count = write_bundle(workload, output, **rest)
-        click.echo(f"wrote {count} candidates. On the GPU machine: python3 {output}/measure.py")
+        result = {"bundle": str(output), "candidates": count}
+        lines = [f"wrote {count} candidates. On the GPU machine: python3 {output}/measure.py"]
     else:
         raise UsageError("give either WORKLOAD with -o DIR, or --import DIR.")
+    click.echo(json.dumps(result, indent=2) if as_json else "\n".join(lines))

@@ -147,7 +147,11 @@ def _time(library: Library, arguments: list[Any]) -> float:
 def count_wrong(
     actual: bytes, expected: bytes, dtype: str, error: float, relative: float, exact_below: float
 ) -> int:
-    """By the rule of metasched's own result check. `error` is what the rewrites declared."""
+    """`error` is what the rewrites declared.
+
+    The tolerance is that of metasched's own result check, less its slack for outputs that amplify
+    rounding. So this is the stricter: it can refuse a right kernel for `tanh` of a long sum.
+    """
     if actual == expected:
         return 0
     if dtype not in _FLOATS:
