@@ -1,5 +1,6 @@
 """Artifacts, and calling what `load` gives."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from tvm import te, tirx
 
 import metasched
 from metasched import ArtifactError, UsageError, testing
+from metasched.artifact.folder import Artifact, write
 
 rng = np.random.default_rng(0)
 A, B = rng.integers(-4, 5, (2, 32, 32)).astype("f")
@@ -230,11 +232,34 @@ def test_a_damaged_artifact(artifact, tmp_path, damage, message):
 def test_loading_needs_no_compiler_and_survives_a_fork(tmp_path):
     folder = built(tmp_path / "out", "matmul:m=256,n=256,k=256")
     script = f"""
-import os, sys, numpy, metasched
+import os, signal, sys, numpy, metasched
 kernel, ones = metasched.load({str(folder)!r}), numpy.ones((256, 256), "f")
 assert kernel(ones, ones)[0, 0] == 256 and "tvm" not in sys.modules
 if os.fork() == 0:
-    os._exit(int(kernel(ones, ones)[-1, -1] != 256))
+    signal.alarm(30)
+    for each in (kernel, metasched.load({str(folder)!r})):
+        assert each(ones, ones)[-1, -1] == 256 and os.environ["TVM_NUM_THREADS"] == "1"
+    os._exit(0)
 assert os.wait()[1] == 0
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+def exported_again(artifact, folder, **changes):
+    old = Artifact.read(artifact)
+    files = {name: shutil.copy(path, folder.parent / name) for name, path in old.files.items()}
+    write(dataclasses.replace(old, folder=folder, files=files, target=old.target | changes))
+
+
+def test_an_export_for_a_gpu_clears_the_files_for_c(artifact, tmp_path):
+    folder = shutil.copytree(artifact, tmp_path / "out")
+    exported_again(artifact, folder, kind="cuda")
+    assert [path.name for path in folder.glob("metasched.*")] == ["metasched.json"]
+
+
+@pytest.mark.skipif(testing.target().machine != "x86_64", reason="needs an x86-64 machine")
+def test_an_artifacts_assembly_keeps_to_its_features(artifact, cli, tmp_path):
+    masked = testing.processor("haswell").features
+    exported_again(artifact, tmp_path / "out", arch="skylake-avx512", features=masked)
+    assembly = cli("show", str(tmp_path / "out"), "--asm").out
+    assert "mm0" in assembly and "zmm" not in assembly and "mm31" not in assembly

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from metasched.artifact.for_c import files_for_c
+from metasched.artifact.for_c import HEADER, INDEX, files_for_c
 from metasched.cpu import host
 from metasched.errors import ArtifactError
 from metasched.files import replace_files, sole_writer
@@ -104,6 +104,8 @@ def write(artifact: Artifact) -> None:
             for ruin in _ruins(folder, artifact.files) - older:
                 ruin.unlink()
             replace_files(contents | {folder / MANIFEST: f"{text}\n".encode()})
+            if older:
+                older |= {folder / HEADER, folder / INDEX}
             for path in older - contents.keys():
                 with contextlib.suppress(OSError):
                     path.unlink()

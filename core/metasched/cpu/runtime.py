@@ -22,7 +22,7 @@ from metasched.plugins.backend import WEIGHTS, Executable
 LIBRARY = "kernel.so"
 
 _THREADS = "TVM_NUM_THREADS"
-_user_chose_threads = _THREADS in os.environ
+_threads_are_fixed = _THREADS in os.environ
 _READ_BYTES = 16 << 20
 _DLPACK_BFLOAT = 4
 _DTYPE_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
@@ -134,13 +134,18 @@ def _runtime_folder() -> Path:
 @functools.cache
 def _load_runtime() -> ctypes.CDLL:
     os.environ.setdefault("TVM_BIND_THREADS", "0")  # Else the pool overrides the caller's affinity.
-    # A forked child has none of the pool's threads, and would wait on them for ever.
-    os.register_at_fork(after_in_child=lambda: os.environ.update({_THREADS: "1"}))
+    os.register_at_fork(after_in_child=_keep_to_one_thread)
     return libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL", [_runtime_folder()])
+
+
+def _keep_to_one_thread() -> None:
+    """A forked child has none of the pool's threads, and would wait on them for ever."""
+    global _threads_are_fixed
+    os.environ[_THREADS], _threads_are_fixed = "1", True
 
 
 def _ask_for_threads(threads: int) -> None:
     """Size the process's one thread pool, which TVM starts at the first parallel loop."""
-    if not _user_chose_threads:
+    if not _threads_are_fixed:
         wanted = min(threads, host.cores())
         os.environ[_THREADS] = str(max(wanted, int(os.environ.get(_THREADS, "1"))))

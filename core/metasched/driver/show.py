@@ -1,6 +1,7 @@
 """A winning schedule, as Python, as a loop nest, or as generated code."""
 
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 from typing import Literal
@@ -27,8 +28,7 @@ def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> s
     registry = discover(settings)
     if what is not None and (Path(what).is_dir() or Path(what).name == MANIFEST):
         artifact = Artifact.read(Path(what) if Path(what).is_dir() else Path(what).parent)
-        target = artifact.target
-        builder = make_builder(registry, f"{target['kind']}:{target['arch']}", target["threads"])
+        builder = _builder_of(artifact, registry)
         winners = [
             (Workload.from_json(entry["workload"]), Trace.loads(entry["trace"]))
             for entry in json.loads(artifact.files[SCHEDULES].read_bytes())
@@ -40,6 +40,13 @@ def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> s
         with contextlib.closing(Store(db, is_read_only=True)) as store:
             winners = _from_store(what, store, builder, registry, settings)
     return "\n".join(_render(workload, trace, form, builder) for workload, trace in winners)
+
+
+def _builder_of(artifact: Artifact, registry: Registry) -> Builder:
+    """For the target as it was recorded: a virtual machine can mask what the name implies."""
+    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in artifact.target.items()}
+    named = make_builder(registry, f"{fields['kind']}:{fields['arch']}", fields["threads"])
+    return dataclasses.replace(named, target=dataclasses.replace(named.target, **fields))
 
 
 def _from_store(
