@@ -192,3 +192,15 @@ def test_a_weight_scaled_by_a_scalar_input_is_not_constant(by_input):
     y = te.compute((8,), lambda i: scaled[i] + x[i] * scale)
     sch = metasched.Schedule(testing.workload([w, x, scale, y], ["w"]), testing.processor())
     assert sch.is_constant(sch.info(sch.blocks()[0]).write.buffer) is not by_input
+
+
+@pytest.mark.parametrize(
+    "add", [lambda total, term: total + term, lambda total, term: term + total]
+)
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_sum_from_zero_has_a_summand_in_either_order(add, start):
+    x, k = te.placeholder((4, 8)), te.reduce_axis((0, 8))
+    total = te.comm_reducer(add, lambda dtype: tirx.const(start, dtype))
+    y = te.compute((4,), lambda i: total(x[i, k] * x[i, k], k))
+    sch = metasched.Schedule(testing.workload([x, y]), testing.processor())
+    assert isinstance(sch.info(sch.blocks()[0]).summand, type(None) if start else tirx.Mul)

@@ -151,6 +151,20 @@ class BlockInfo:
         return math.prod(axis.extent for axis in self.axes)
 
     @cached_property
+    def summand(self) -> ir.Expr | None:
+        """What each step adds, for a sum that starts from zero. None for any other block."""
+        init, update, result = self.node.init, self.node.body.value, self.write.buffer
+        if not isinstance(init, tirx.BufferStore) or not isinstance(update, tirx.Add):
+            return None
+        if not isinstance(init.value, tirx.IntImm | tirx.FloatImm) or init.value.value != 0:
+            return None
+        for total, term in ((update.a, update.b), (update.b, update.a)):
+            is_total = isinstance(total, ir.TensorLoad) and total.source.same_as(result)
+            if is_total and result not in find(term, ir.Var):
+                return term
+        return None
+
+    @cached_property
     def is_conditional(self) -> bool:
         """Whether the value branches, as padding does."""
         return any(is_call(call, "if_then_else") for call in self._calls)

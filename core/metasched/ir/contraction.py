@@ -48,10 +48,9 @@ class Contraction:
 
         The operand that moves along the result's last axis is the right one.
         """
-        factors = _factors(info) if info and info.is_reduction else None
-        if info is None or factors is None:
+        if info is None or not info.is_reduction or not isinstance(info.summand, tirx.Mul):
             return None
-        left, right = (_operand(info, factor) for factor in factors)
+        left, right = (_operand(info, factor) for factor in (info.summand.a, info.summand.b))
         spatial = info.spatial_axes
         if not left.reads or not right.reads or None in map(info.write.dim_of, spatial):
             return None
@@ -72,19 +71,6 @@ class Contraction:
         """The number of values in each of the `groups`."""
         axes = self.info.axes
         return tuple(math.prod(axes[axis].extent for axis in group) for group in self.groups)
-
-
-def _factors(info: BlockInfo) -> tuple[ir.Expr, ir.Expr] | None:
-    init, update = info.node.init, info.node.body.value
-    if not isinstance(init, tirx.BufferStore) or not isinstance(update, tirx.Add):
-        return None
-    if not isinstance(init.value, tirx.IntImm | tirx.FloatImm) or init.value.value != 0:
-        return None
-    for total, term in ((update.a, update.b), (update.b, update.a)):
-        is_total = isinstance(total, ir.TensorLoad) and total.source.same_as(info.write.buffer)
-        if is_total and isinstance(term, tirx.Mul) and info.write.buffer not in find(term, ir.Var):
-            return term.a, term.b
-    return None
 
 
 def _operand(info: BlockInfo, factor: ir.Expr) -> Operand:

@@ -1,4 +1,4 @@
-"""Recognising a sum of products, and the sliding windows in its indices."""
+"""Recognising the sliding windows in the indices of a sum of products."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +16,6 @@ class Window:
     dim: int
     position: int
     tap: int
-
-
-def summand(info: BlockInfo) -> Any:
-    """What each step adds, for a sum that starts from zero. None for any other block."""
-    value, init = info.node.body.value, info.node.init
-    if not isinstance(init, tirx.BufferStore) or not is_zero(init.value):
-        return None
-    is_sum = isinstance(value, tirx.Add) and isinstance(value.a, ir.TensorLoad)
-    return value.b if is_sum and value.a.source.same_as(info.write.buffer) else None
 
 
 def is_zero(expr: Any) -> bool:

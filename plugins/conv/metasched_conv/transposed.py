@@ -21,7 +21,7 @@ from metasched import (
 )
 
 from .phases import Lattice, by_phases, uncast
-from .products import Window, is_zero, summand, table, windows
+from .products import Window, is_zero, table, windows
 
 
 class SkipZeros(Rule):
@@ -36,7 +36,7 @@ class SkipZeros(Rule):
     def rewrite(self, sch: Schedule) -> None:
         for block in sch.blocks():
             info = sch.info(block) if block.node is not None else None
-            term = summand(info) if info and sch.axis_loops(block) else None
+            term = info.summand if info and sch.axis_loops(block) else None
             if info is None or term is None:
                 continue
             conditions: list[Any] = []

@@ -20,7 +20,7 @@ from metasched import (
     Schedule,
 )
 
-from .products import summand, table, windows
+from .products import table, windows
 from .toom_cook import ERRORS, TAPS
 from .winograd_blocks import Convolution, transformed
 
@@ -104,7 +104,7 @@ def _spans_whole_tiles(sch: Schedule, products: Block, loop: Loop) -> bool:
 
 def _recognise(sch: Schedule, block: Block) -> Convolution | None:
     info = sch.info(block) if block.node is not None else None
-    term = summand(info) if info and sch.axis_loops(block) else None
+    term = info.summand if info and sch.axis_loops(block) else None
     if not info or not isinstance(term, tirx.Mul) or info.write.dtype != "float32":
         return None
     if (

@@ -9,9 +9,10 @@ import re
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
+
+from metasched import find, is_call
 
 from .architecture import compute_capability
 from .program import Function, Launch, Parameter, Program, Workspace
@@ -77,14 +78,8 @@ def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModu
     return mod, re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", str(source))
 
 
-def _is_call(node: Any, op: str) -> bool:
-    return isinstance(node, tvm.ir.Call) and getattr(node.op, "name", None) == op
-
-
 def _takes_pointers(func: tirx.PrimFunc) -> bool:
-    calls: list[tvm.ir.Call] = []
-    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, calls.append))
-    return any(_is_call(call, "tirx.tvm_access_ptr") for call in calls)
+    return any(is_call(call, "tvm_access_ptr") for call in find(func.body, tvm.ir.Call))
 
 
 def _constant(value: Any, what: str) -> int:
@@ -134,7 +129,7 @@ class _HostReader:
             self._positions[stmt.buffer] = self._position(stmt.data)
         elif isinstance(stmt, tirx.AllocBuffer):
             self._allocate(stmt.buffer)
-        elif isinstance(stmt, tirx.Evaluate) and _is_call(stmt.value, "tirx.call_ffi_kernel"):
+        elif isinstance(stmt, tirx.Evaluate) and is_call(stmt.value, "call_ffi_kernel"):
             self._launches.append(self._launch(stmt.value))
         elif not (isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)):
             raise UnboundLoopError(
@@ -150,7 +145,7 @@ class _HostReader:
         self._workspaces.append(Workspace(buffer.name, _nbytes(buffer.dtype, _shape(buffer))))
 
     def _position(self, argument: Any) -> int:
-        var = argument.args[0] if _is_call(argument, "tirx.buffer_data") else argument
+        var = argument.args[0] if is_call(argument, "buffer_data") else argument
         if var not in self._positions:
             raise LoweringError(f"`{argument}` is neither a parameter nor a workspace")
         return self._positions[var]
