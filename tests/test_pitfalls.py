@@ -45,9 +45,7 @@ def test_a_trace_that_flattens_a_blocks_axes_survives_the_store_and_an_export(cl
     spec = "einsum:ij,ij->ij:i=8,j=1024"
     workload = testing.workload(spec)
     with metasched.open_session(spec, {"space": flatten}) as session:
-        proposer = metasched.Proposer(
-            session.space, workload, session.target, session.bench.workers
-        )
+        proposer = session.proposer(workload)
         (candidate,) = proposer.propose([metasched.Recipe()], metasched.Deadline())
     store = metasched.Store()
     store.study(workload, session.target, "flat").add(metasched.Trial(candidate, 1e-6))

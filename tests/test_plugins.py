@@ -143,3 +143,25 @@ def test_plugins_use_the_public_api_alone_and_the_core_uses_no_plugin():
         assert [m for m in imports(path) if m.startswith(("metasched.", "metasched_"))] == [], path
     for path in root.glob("core/**/*.py"):
         assert [m for m in imports(path) if "metasched_" in m] == [], path
+
+
+def test_a_plugins_reader_comes_before_the_built_in_ones(install_plugin):
+    source = """
+import metasched
+from metasched import testing
+
+class Taker(metasched.Reader):
+    name, example = "taker", "einsum:mine"
+
+    def accepts(self, spec):
+        return spec == self.example
+
+    def read(self, spec, constants):
+        return metasched.Program.of(testing.opaque_workload())
+
+@metasched.hookimpl
+def metasched_readers():
+    return [Taker()]
+"""
+    install_plugin("taker", source)
+    assert testing.workload("einsum:mine").name == "running sum"

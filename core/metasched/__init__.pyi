@@ -38,6 +38,8 @@ from .ir.exprs import find as find
 from .ir.exprs import is_call as is_call
 from .ir.exprs import substitute as substitute
 from .ir.linkage import Entry as Entry
+from .ir.linkage import Place as Place
+from .ir.linkage import Step as Step
 from .ir.model import Bound as Bound
 from .ir.model import Call as Call
 from .ir.model import Guide as Guide
@@ -58,9 +60,11 @@ from .ir.workload import Workload as Workload
 from .language.distributions import Choice as Choice
 from .language.distributions import Distribution as Distribution
 from .language.distributions import Tiling as Tiling
+from .language.distributions import Value as Value
 from .language.distributions import divisors as divisors
 from .language.plan import Plan as Plan
 from .language.plan import Role as Role
+from .language.primitives import Intrinsics as Intrinsics
 from .language.primitives import replay as replay
 from .language.printing import as_python as as_python
 from .language.recorder import Block as Block
@@ -77,11 +81,14 @@ from .measure.agreement import relative_error as relative_error
 from .measure.bench import Bench as Bench
 from .measure.cluster import Cluster as Cluster
 from .measure.cluster import ClusterAddress as ClusterAddress
+from .measure.cluster import ClusterFactory as ClusterFactory
 from .measure.cluster import Order as Order
 from .measure.compare import Tolerance as Tolerance
 from .measure.deadline import Deadline as Deadline
+from .measure.measurer import LocalMeasurer as LocalMeasurer
 from .measure.measurer import Measurement as Measurement
 from .measure.measurer import Measurer as Measurer
+from .measure.measurer import MeasurerFactory as MeasurerFactory
 from .measure.measurer import Request as Request
 from .plugins.backend import WEIGHTS as WEIGHTS
 from .plugins.backend import Backend as Backend
@@ -94,5 +101,7 @@ from .plugins.reader import Reader as Reader
 from .search.proposer import Proposer as Proposer
 from .search.strategy import SearchState as SearchState
 from .search.strategy import Strategy as Strategy
+from .search.strategy import StrategyFactory as StrategyFactory
 from .space.space import Space as Space
 from .store.store import Store as Store
+from .store.store import Study as Study

@@ -20,7 +20,7 @@ from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Built
 from metasched.measure.deadline import Deadline
-from metasched.search.proposer import SCHEDULING, Proposer
+from metasched.search.proposer import SCHEDULING
 from metasched.space import explanation
 from metasched.space.explanation import Explanation
 from metasched.space.observe import observe
@@ -97,7 +97,7 @@ def sample(
         samples: list[Sample] = []
         for task in session.program.tasks:
             recipes = [Recipe(rng.getrandbits(32), explore=1.0, wide=wide) for _ in range(n)]
-            proposer = Proposer(session.space, task.workload, session.target, session.bench.workers)
+            proposer = session.proposer(task.workload)
             for position, outcome in proposer.attempt(recipes, Deadline()).items():
                 samples.append(
                     Sample(task.workload, recipes[position], failure=outcome)

@@ -15,8 +15,10 @@ from metasched.driver.versions import versions
 from metasched.errors import UsageError, unknown
 from metasched.ir.program import Program
 from metasched.ir.signature import Array
+from metasched.ir.staging import Staged
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
+from metasched.language.trial import Candidate
 from metasched.measure.bench import Bench
 from metasched.measure.builder import Builder
 from metasched.measure.cluster import Cluster, ClusterAddress, Order
@@ -25,6 +27,7 @@ from metasched.measure.workshop import Workshop
 from metasched.plugins.backend import Backend
 from metasched.plugins.reader import ModelReader, Precision, Reader
 from metasched.plugins.registry import Registry
+from metasched.search.proposer import Proposer
 from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
 
@@ -83,6 +86,22 @@ class Session:
     def compilers(self) -> int:
         """How many programs `on_device` can compile at once."""
         return self.cluster.compilers if self.cluster else self.bench.workers.size
+
+    def proposer(self, workload: Workload, space: Space | None = None) -> Proposer:
+        """What draws candidates for `workload`, by default from the session's space."""
+        return Proposer(space or self.space, workload, self.target, self.bench.workers)
+
+    def stage(self, workload: Workload, candidate: Candidate) -> Staged:
+        """The scheduled program, as a back end takes it."""
+        return self.bench.builder.stage(workload, candidate)
+
+    def source(self, staged: Staged) -> str:
+        """Its generated code. Unlike a build, this happens in the calling process."""
+        return self.bench.builder.backend.source(staged, self.target)
+
+    def cases(self, workload: Workload) -> list[list[Array]]:
+        """For each case of the result check, a value for every argument: outputs as expected."""
+        return [case.load(workload.arguments) for case in self.bench.cases(workload)]
 
     def on_device(self, job: Callable[["Session"], T]) -> T:
         """Run `job` where the target is: here, or with no space on a machine of the cluster."""
@@ -175,9 +194,8 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
 
 def _reader(spec: str, registry: Registry) -> Reader:
     # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
-    readers: list[Reader] = [
-        reader for p in registry.plugins for reader in p.provides.get("reader", {}).values()
-    ]
+    plugins = sorted(registry.plugins, key=lambda plugin: plugin.name == "builtin")
+    readers: list[Reader] = [r for p in plugins for r in p.provides.get("reader", {}).values()]
     for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):
         if reader.accepts(spec):
             return reader

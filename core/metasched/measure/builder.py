@@ -52,9 +52,8 @@ class Builder:
 
     def build(self, workload: Workload, candidate: Candidate, folder: Path) -> Built:
         """For a trial, whose arguments are metasched's own."""
-        trace = candidate.trace
-        staged = stage(workload, replay(workload.func, trace, self.intrinsics))
-        return self.write(replace(staged, is_trusting=True), folder, trace.error)
+        staged = replace(self.stage(workload, candidate), is_trusting=True)
+        return self.write(staged, folder, candidate.trace.error)
 
     def compile(self, workload: Workload, func: tirx.PrimFunc, folder: Path) -> Built:
         return self.write(stage(workload, func), folder)

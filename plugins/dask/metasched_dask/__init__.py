@@ -4,15 +4,15 @@ In the tuner, `measurer` turns requests into jobs, `fleet` gives each to a free 
 with those that are lost, and `link` carries them. In a worker, `worker` takes them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from metasched import Cluster, ClusterAddress, Order, hookimpl
+from metasched import Cluster, ClusterAddress, ClusterFactory, Order, hookimpl
 
 METASCHED_API = 1
 
 
 @hookimpl
-def metasched_clusters() -> Mapping[str, Callable[[ClusterAddress, Order], Cluster]]:
+def metasched_clusters() -> Mapping[str, ClusterFactory]:
     return {"tcp": connect, "tls": connect}
 
 

@@ -1,9 +1,6 @@
 """Use-Tensor-Core. Start reading at rule.py."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from metasched import Rule, hookimpl
+from metasched import Intrinsics, Rule, hookimpl
 
 from .rule import UseTensorCore
 from .wmma import INSTRUCTIONS
@@ -17,5 +14,5 @@ def metasched_rules() -> list[type[Rule]]:
 
 
 @hookimpl
-def metasched_intrinsics() -> Mapping[str, Callable[[], tuple[Any, Any]]]:
+def metasched_intrinsics() -> Intrinsics:
     return {name: make for wmma in INSTRUCTIONS for name, make in wmma.intrinsics().items()}

@@ -13,7 +13,6 @@ from metasched import (
     Candidate,
     Deadline,
     Failure,
-    Proposer,
     Recipe,
     Session,
     Settings,
@@ -50,8 +49,8 @@ def write_bundle(
 
         programs, sources = {}, {}
         for name, candidate in {measure.REFERENCE: reference, **candidates}.items():
-            staged = session.bench.builder.stage(subject, candidate)
-            sources[name] = session.bench.builder.backend.source(staged, session.target)
+            staged = session.stage(subject, candidate)
+            sources[name] = session.source(staged)
             programs[name] = _describe(candidate) | {
                 "packed": [argument.nbytes for argument in staged.signature.packed],
                 "kept": staged.signature.kept,
@@ -75,8 +74,7 @@ def write_bundle(
 
 def _draw(session: Session, space: Space, recipes: list[Recipe]) -> list[Candidate]:
     workload = session.program.tasks[0].workload
-    proposer = Proposer(space, workload, session.target, session.bench.workers)
-    outcomes = proposer.attempt(recipes, Deadline())
+    outcomes = session.proposer(workload, space).attempt(recipes, Deadline())
     distinct = {c.fingerprint: c for c in outcomes.values() if not isinstance(c, Failure)}
     if not distinct:
         raise UsageError(f"the space '{space.name}' gave no valid program. {outcomes[0]}")
@@ -100,7 +98,7 @@ def _manifest(session: Session) -> dict[str, Any]:
             for argument, value in zip(workload.arguments, values, strict=True)
             if argument.kind != "output"
         ]
-        for values in (case.load(workload.arguments) for case in session.bench.cases(workload))
+        for values in session.cases(workload)
     ]
     return {
         "format": measure.FORMAT,
