@@ -29,6 +29,8 @@ class Workload:
     arguments: tuple[Argument, ...]
     is_cold: bool = False
     """Its constants come from memory at every call, as a large model's do. It is timed that way."""
+    feeds_a_step: bool = False
+    """A later kernel rounds or compares its results, so their last bit can be a whole step."""
 
     @classmethod
     def of(
@@ -68,7 +70,8 @@ class Workload:
     def key(self) -> str:
         """The program's structure and which inputs are constant. Names play no part."""
         constants = [str(i) for i, a in enumerate(self.arguments) if a.kind == "constant"]
-        return f"{fingerprint(self.func)}:{','.join(constants)}{':cold' * self.is_cold}"
+        marks = ":cold" * self.is_cold + ":step" * self.feeds_a_step
+        return f"{fingerprint(self.func)}:{','.join(constants)}{marks}"
 
     @cached_property
     def flops(self) -> float:
@@ -83,13 +86,12 @@ class Workload:
     def to_json(self) -> dict[str, Any]:
         constants = [a.name for a in self.arguments if a.kind == "constant"]
         data = {"name": self.name, "func": self._func_json, "constants": constants}
-        return data | {"is_cold": self.is_cold}
+        return data | {"is_cold": self.is_cold, "feeds_a_step": self.feeds_a_step}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Workload":
-        return _restore(
-            data["name"], data["func"], tuple(data["constants"]), data.get("is_cold", False)
-        )
+        marks = data.get("is_cold", False), data.get("feeds_a_step", False)
+        return _restore(data["name"], data["func"], tuple(data["constants"]), *marks)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workload.from_json, (self.to_json(),)
@@ -101,8 +103,11 @@ class Workload:
 
 # A worker gets the same workload with every job. Sharing one object shares what is cached on it.
 @functools.lru_cache(maxsize=256)
-def _restore(name: str, func_json: str, constants: tuple[str, ...], is_cold: bool) -> Workload:
+def _restore(
+    name: str, func_json: str, constants: tuple[str, ...], is_cold: bool, feeds_a_step: bool
+) -> Workload:
     workload = Workload.of(load_func(func_json), name=name, constants=constants)
+    workload = dataclasses.replace(workload, feeds_a_step=bool(feeds_a_step))
     return workload.cold() if is_cold else workload
 
 

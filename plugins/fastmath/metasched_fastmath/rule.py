@@ -26,7 +26,7 @@ class FastMath(Rule):
     # This waits until after inlining, which must still see these blocks as the costly ones.
     def prepare(self, sch: Schedule, block: Block) -> None:
         info = sch.info(block)
-        if info is None or sch.is_constant(info.write.buffer):
+        if info is None or sch.workload.feeds_a_step or sch.is_constant(info.write.buffer):
             return
         replaced = 0
 

@@ -1,5 +1,6 @@
 """From graphs to tasks and calls. Equal kernels become one task, and equal weights one weight."""
 
+import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from .fusion import Kernel, fuse
 from .graph import Conv, Input, Map, MatMul, Node, Pool, Reduce, Reshape, Take, node
 from .loops import to_workload
 from .rounding import holds_rounding
+from .steps import feeding_steps
 from .tensors import with_rank
 
 _NAMED_STEPS = 4
@@ -53,9 +55,10 @@ class Extraction:
                 output = node(Map("cast"), [whole], whole.shape)
             names[output] = name
         calls: list[Call] = []
-        rounded = {}
+        rounded, feeding = {}, feeding_steps(names)
         for kernel in fuse(list(names)):
             workload, operands = to_workload(kernel, _describe(kernel))
+            workload = dataclasses.replace(workload, feeds_a_step=kernel.root in feeding)
             self._workloads.setdefault(workload.key, workload)
             self._counts[workload.key] += 1
             result = names.setdefault(kernel.root, f"\0{len(calls)}")  # No model has this name.
