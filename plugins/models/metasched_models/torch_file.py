@@ -42,7 +42,7 @@ class TorchFile(Source):
         return cls(path, _load(path))
 
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
-        tensors = (torch.from_numpy(np.array(inputs[declared.name])) for declared in self.inputs)
+        tensors = (_to_torch(inputs[declared.name]) for declared in self.inputs)
         leaves = [leaf.value if hasattr(leaf, "value") else next(tensors) for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         try:
@@ -53,7 +53,20 @@ class TorchFile(Source):
                 f"PyTorch cannot run {self.path}, so there is nothing to check against. If the "
                 f"inputs are at fault, give valid ones with --sample-inputs. It says: {error}"
             ) from None
-        return [result.numpy() for result in results if torch.is_tensor(result)]
+        return [_to_numpy(result) for result in results if torch.is_tensor(result)]
+
+
+def _to_torch(array: Array) -> Any:
+    """PyTorch and NumPy can exchange bfloat16 only as bits."""
+    if array.dtype.name != "bfloat16":
+        return torch.from_numpy(np.array(array))
+    return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+
+
+def _to_numpy(tensor: Any) -> Array:
+    if tensor.dtype != torch.bfloat16:
+        return np.asarray(tensor.numpy())
+    return np.asarray(tensor.view(torch.int16).numpy()).view("bfloat16")
 
 
 def _load(path: Path) -> Any:

@@ -37,6 +37,13 @@ def test_it_agrees_with_pytorch(tmp_path):
         np.testing.assert_allclose(mine, theirs.detach(), atol=1e-4)
 
 
+def test_a_bfloat16_model(tmp_path):
+    net, x = torch.nn.Linear(16, 8).bfloat16(), torch.randn(4, 16).bfloat16()
+    metasched.build(save(net, tmp_path / "net.pt2", x), output=tmp_path / "out")
+    actual = metasched.load(tmp_path / "out")(x.float().numpy().astype("bfloat16"))
+    np.testing.assert_allclose(actual.astype("f"), net(x).detach().float(), atol=0.03)
+
+
 def test_bad_files(tmp_path):
     class Inverse(torch.nn.Module):
         def forward(self, x):
