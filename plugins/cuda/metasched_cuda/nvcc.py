@@ -21,14 +21,6 @@ class KernelResources:
     static_shared_bytes: int
 
 
-@dataclass(frozen=True)
-class Cubin:
-    """Machine code, and the resources of each kernel in it."""
-
-    image: bytes
-    kernels: dict[str, KernelResources]
-
-
 def find_nvcc() -> Path | None:
     """Return the nvcc on PATH, else the one under CUDA_HOME, else None."""
     found = shutil.which("nvcc")
@@ -50,21 +42,13 @@ def compile_library(
 ) -> dict[str, KernelResources]:
     """Write a shared library for `Library` to `output`. To run, it needs only the GPU driver."""
     options = ["-shared", "-Xcompiler=-fPIC", "-cudart=static", "-Xptxas=-v"]
-    image, log = _compile(source, arch, options, timeout_s)
-    output.write_bytes(image)
+    command = [str(require_nvcc()), f"-arch={arch}", *options, "-o", "output", "program.cu"]
+    with tempfile.TemporaryDirectory(prefix="metasched-nvcc-") as name:
+        directory = Path(name)
+        (directory / "program.cu").write_text(source)
+        log = run_compiler(command, directory, timeout_s)
+        output.write_bytes((directory / "output").read_bytes())
     return parse_resources(log)
-
-
-def compile_ptx(source: str, arch: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> str:
-    """Return the kernels as PTX."""
-    ptx, _ = _compile(source, arch, ["-ptx"], timeout_s)
-    return ptx.decode()
-
-
-def compile_cubin(source: str, arch: str, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> Cubin:
-    """Return the kernels as machine code, with the registers and memory that each one uses."""
-    image, log = _compile(source, arch, ["-cubin", "-Xptxas=-v"], timeout_s)
-    return Cubin(image, parse_resources(log))
 
 
 def parse_resources(log: str) -> dict[str, KernelResources]:
@@ -93,13 +77,3 @@ def _resources(kernel: str, report: str) -> KernelResources:
         stack_bytes=int(frame[1]),
         static_shared_bytes=int(shared[1]) if shared else 0,
     )
-
-
-def _compile(source: str, arch: str, options: list[str], timeout_s: float) -> tuple[bytes, str]:
-    nvcc = require_nvcc()
-    with tempfile.TemporaryDirectory(prefix="metasched-nvcc-") as name:
-        directory = Path(name)
-        (directory / "program.cu").write_text(source)
-        command = [str(nvcc), f"-arch={arch}", *options, "-o", "output", "program.cu"]
-        log = run_compiler(command, directory, timeout_s)
-        return (directory / "output").read_bytes(), log

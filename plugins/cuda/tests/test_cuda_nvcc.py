@@ -9,7 +9,7 @@ from metasched_cuda import nvcc
 from metasched_cuda.host import render
 from metasched_cuda.library import CudaError, Library
 from metasched_cuda.lowering import lower
-from metasched_cuda.toolchain import CompileError, CompilerNotFoundError
+from metasched_cuda.toolchain import CompileError, CompilerNotFoundError, run_compiler
 
 needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="nvcc is not installed")
 
@@ -36,26 +36,26 @@ def test_cuda_home_is_the_fallback(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(CompilerNotFoundError):
-        nvcc.compile_ptx("", "sm_90")
+        nvcc.require_nvcc()
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin" / "nvcc").touch(mode=0o755)
     assert nvcc.find_nvcc() == tmp_path / "bin" / "nvcc"
 
 
 @needs_nvcc
-def test_cubin_reports_resources():
-    cubin = nvcc.compile_cubin(render(lower(simt_matmul(), "sm_80")), "sm_80")
-    assert cubin.image.startswith(b"\x7fELF")
-    resources = cubin.kernels["run_kernel"]
+def test_compiling_reports_resources(tmp_path):
+    source = render(lower(simt_matmul(), "sm_80"))
+    resources = nvcc.compile_library(source, "sm_80", tmp_path / "program.so")["run_kernel"]
     assert resources.registers > 16
     assert (resources.spill_store_bytes, resources.static_shared_bytes) == (0, 4096)
 
 
 @needs_nvcc
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
-def test_wmma_reaches_the_ptx(dtype):
-    source = render(lower(wmma_matmul(dtype=dtype), "sm_90"))
-    assert "wmma.mma.sync" in nvcc.compile_ptx(source, "sm_90")
+def test_wmma_reaches_the_ptx(dtype, tmp_path):
+    (tmp_path / "program.cu").write_text(render(lower(wmma_matmul(dtype=dtype), "sm_90")))
+    run_compiler([nvcc.require_nvcc(), "-arch=sm_90", "-ptx", "program.cu"], tmp_path)
+    assert "wmma.mma.sync" in (tmp_path / "program.ptx").read_text()
 
 
 @needs_nvcc
@@ -73,8 +73,8 @@ def test_shared_library_loads_without_a_gpu(tmp_path):
 
 
 @needs_nvcc
-def test_failures_are_compile_errors():
+def test_failures_are_compile_errors(tmp_path):
     with pytest.raises(CompileError, match="undeclared_name"):
-        nvcc.compile_ptx(render(kernel("y[t] = undeclared_name;")), "sm_90")
+        nvcc.compile_library(render(kernel("y[t] = undeclared_name;")), "sm_90", tmp_path / "x.so")
     with pytest.raises(CompileError, match="did not finish"):
-        nvcc.compile_ptx(render(kernel("")), "sm_90", timeout_s=0.01)
+        nvcc.compile_library(render(kernel("")), "sm_90", tmp_path / "x.so", timeout_s=0.01)

@@ -1,11 +1,13 @@
 """Use-Tensor-Core. Programs are checked in the emulator, and nothing here runs on a GPU."""
 
+import shutil
+import subprocess
+
 import pytest
 from tvm import te
 
 import metasched
 from metasched.testing import assert_conforms, draw
-from metasched_cuda import nvcc
 from metasched_cuda.architecture import describe
 
 SPACE = "cuda-tensorcore"
@@ -71,11 +73,12 @@ def test_the_ordinary_rules_take_what_it_declines(definition, arch):
     assert any(step.rule == "gpu-tiling" and step.op == "bind" for step in sch.trace().steps)
 
 
-@pytest.mark.skipif(nvcc.find_nvcc() is None, reason="nvcc is not installed")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 def test_the_ptx_has_mma_instructions(tmp_path):
     workload = "matmul:m=256,n=256,k=256,dtype=float16"
     assert metasched.sample(workload, 1, output=tmp_path, space=SPACE, target="cuda:sm_90").valid
-    assert "mma.sync" in nvcc.compile_ptx((tmp_path / "sample_000.cu").read_text(), "sm_80")
+    subprocess.run(["nvcc", "-arch=sm_80", "-ptx", "sample_000.cu"], cwd=tmp_path, check=True)
+    assert "mma.sync" in (tmp_path / "sample_000.ptx").read_text()
 
 
 def test_without_the_plugin_the_space_says_what_is_needed():
