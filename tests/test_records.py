@@ -10,7 +10,9 @@ import sqlite3
 import pytest
 
 import made_up
-from metasched import Store, testing
+from metasched import Store, Study, testing
+from metasched.store.programs import Outline, note
+from metasched.store.records import summaries
 
 MATMUL = "matmul:m=8,n=8,k=8"
 
@@ -121,6 +123,15 @@ def test_pruning_keeps_the_winner_of_the_final(cli, mine):
     cli(*prune)
     assert counts(cli) == [(1, 0), (1, 0)]
     assert cli("records", "--json").json[0]["latency_s"] == pytest.approx(2.01e-6)
+
+
+def test_pruning_forgets_a_program_with_the_last_of_its_studies(cli, mine):
+    with contextlib.closing(Store(mine)) as store:
+        for study in summaries(store):
+            outline = Outline(str(study.id), {study.workload: ("task", 1)}, "cpu")
+            note(outline, Study(store, study.id))
+        cli("records", "prune", "--keep", 0, "--study", 2)
+        assert store.execute("SELECT name FROM programs") == [("1",)]
 
 
 def test_pruning_drops_only_the_studies_named(cli, mine):

@@ -92,6 +92,7 @@ def test_saved_programs_hold_nothing_but_programs():
 )
 def test_triggers_and_views_are_refused(cli, tmp_path, statement):
     plant(harmless)
+    edit("DROP TABLE programs")
     edit(statement)
     before = (tmp_path / "records.db").read_bytes()
     for command in (*READERS, ["tune", SMALL]):

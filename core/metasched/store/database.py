@@ -44,7 +44,16 @@ CREATE TABLE trials (
     created REAL NOT NULL,
     UNIQUE (study, fingerprint)
 );
-CREATE INDEX standings ON trials (study, standing) WHERE standing IS NOT NULL
+CREATE INDEX standings ON trials (study, standing) WHERE standing IS NOT NULL;
+CREATE TABLE programs (        -- Which studies were tuned together.
+    name TEXT NOT NULL,
+    tasks TEXT NOT NULL,       -- JSON: for each Workload.key, the task's name and weight.
+    target TEXT NOT NULL,
+    space TEXT NOT NULL,
+    space_name TEXT NOT NULL,
+    used REAL NOT NULL,
+    UNIQUE (tasks, target, space)
+)
 """
 _DAMAGED = "It is damaged. Restore a copy, or move it away to start afresh"
 _ADVICE = {

@@ -9,18 +9,6 @@ from metasched.ir.program import Program
 from metasched.store.records import Summary
 from metasched.store.store import Store, Study
 
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS programs (
-    name TEXT NOT NULL,
-    tasks TEXT NOT NULL,       -- JSON: for each Workload.key, the task's name and weight.
-    target TEXT NOT NULL,
-    space TEXT NOT NULL,
-    space_name TEXT NOT NULL,
-    used REAL NOT NULL,
-    UNIQUE (tasks, target, space)
-)
-"""
-
 
 @dataclass(frozen=True)
 class Outline:
@@ -42,26 +30,21 @@ class Outline:
 
 def note(outline: Outline, study: Study) -> None:
     """Note that the program is being tuned, on the target and in the space of one of its tasks."""
-    with study.store.transaction():
-        study.store.execute(_SCHEMA)
-        study.store.execute(
-            "INSERT OR REPLACE INTO programs SELECT ?, ?, target, space, ?, ? FROM studies "
-            "WHERE id = ?",
-            (outline.name, json.dumps(outline.tasks), outline.space_name, time.time(), study.id),
-        )
+    study.store.execute(
+        "INSERT OR REPLACE INTO programs SELECT ?, ?, target, space, ?, ? FROM studies "
+        "WHERE id = ?",
+        (outline.name, json.dumps(outline.tasks), outline.space_name, time.time(), study.id),
+    )
 
 
 def outline_around(store: Store, study: Summary) -> Outline:
     """The program that `study` was last tuned as a part of; if none is known, the study alone."""
-    if store.execute("SELECT 1 FROM sqlite_master WHERE name = 'programs'"):
-        for name, tasks, space_name in store.execute(
-            "SELECT name, tasks, space_name FROM programs WHERE (target, space) = (?, ?) "
-            "ORDER BY used DESC",
-            (study.target, study.space),
-        ):
-            with store.decoding():
-                if study.workload in (listed := json.loads(tasks)):
-                    return Outline(
-                        name, {key: (*task,) for key, task in listed.items()}, space_name
-                    )
+    for name, tasks, space_name in store.execute(
+        "SELECT name, tasks, space_name FROM programs WHERE (target, space) = (?, ?) "
+        "ORDER BY used DESC",
+        (study.target, study.space),
+    ):
+        with store.decoding():
+            if study.workload in (listed := json.loads(tasks)):
+                return Outline(name, {key: (*task,) for key, task in listed.items()}, space_name)
     return Outline(study.name, {study.workload: (study.name, 1)})

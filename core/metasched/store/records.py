@@ -94,6 +94,11 @@ def prune(
         if not dry_run:
             store.execute(f"DELETE FROM trials WHERE id IN ({doomed})", values)
             store.execute(f"DELETE FROM studies WHERE id IN ({emptied})", values)
+            store.execute(
+                "DELETE FROM programs WHERE NOT EXISTS (SELECT 1 FROM studies WHERE "
+                "(target, space) = (programs.target, programs.space) "
+                "AND instr(tasks, json_quote(workload || '')))"
+            )
     if pruned.trials and not dry_run:
         store.execute("VACUUM")
     return pruned
