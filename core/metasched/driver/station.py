@@ -46,8 +46,19 @@ class Station:
         host = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else platform.node()
         return frozenset(f"{host}/{unit}" for unit in self.bench.builder.backend.units())
 
-    def measure(self, requests: Sequence[Request], deadline: Deadline) -> dict[int, Measurement]:
-        """By position, those that were finished before the deadline."""
+    @property
+    def compilers(self) -> int:
+        """How many programs it compiles at once."""
+        return self.bench.workers.size
+
+    def measure(
+        self, requests: Sequence[Request], deadline: Deadline, *, is_for_model: bool = False
+    ) -> dict[int, Measurement]:
+        """By position, those that were finished before the deadline.
+
+        For a model, a task that cannot be checked alone fails its trials, and does not end the run.
+        """
+        self.bench.is_for_model = is_for_model
         for request in requests:
             require_memory(request.workload)
         with self._neighbours.watched():

@@ -92,14 +92,13 @@ def dismiss(tuner: str) -> bytes:
 
 
 def report(station: Station) -> Report:
-    return Report(station.measurer.target, station.hardware, station.bench.workers.size)
+    return Report(station.measurer.target, station.hardware, station.compilers)
 
 
 def measure(
     requests: Sequence[Request], is_for_model: bool, station: Station
 ) -> dict[int, Measurement]:
-    station.bench.is_for_model = is_for_model
-    return station.measure(requests, _WhileWanted())
+    return station.measure(requests, _WhileWanted(), is_for_model=is_for_model)
 
 
 def race(
