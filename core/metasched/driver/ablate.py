@@ -17,7 +17,6 @@ from metasched.errors import MetaschedError, UsageError, unknown
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate
 from metasched.measure.deadline import Deadline
-from metasched.search.proposer import Proposer
 from metasched.space.space import Space
 
 TRIALS = 32
@@ -133,7 +132,7 @@ def _active(session: Session, spaces: dict[str | None, Space]) -> list[str | Non
     @functools.cache
     def programs(rule: str | None, task: int) -> list[str]:
         workload = session.program.tasks[task].workload
-        proposer = Proposer(spaces[rule], workload, session.target, session.bench.workers)
+        proposer = session.proposer(workload, spaces[rule])
         outcomes = proposer.attempt(_PROBES, Deadline()).values()
         return [
             each.fingerprint if isinstance(each, Candidate) else each.cause for each in outcomes

@@ -86,8 +86,7 @@ def _build_and_check(
 
 def _operator(session: Session, winner: Candidate) -> Built:
     bench, workload = session.bench, session.program.tasks[0].workload
-    builders = [bench.builder] + [bench.checker] * (bench.checker is not bench.builder)
-    jobs = [partial(_build, builder, workload, winner, bench.new_folder()) for builder in builders]
+    jobs = [partial(_build, b, workload, winner, bench.new_folder()) for b in bench.builders]
     builds = []
     for built in bench.workers.map(
         jobs, dataclasses.replace(COMPILING, seconds=2 * COMPILING.seconds)
@@ -108,9 +107,10 @@ def _build(builder: Builder, workload: Workload, winner: Candidate, folder: Path
 def _suspects(session: Session, winners: Sequence[Candidate]) -> list[int]:
     """Those that fail alone. If none does, those that declare the most rounding."""
     bench, workloads = session.bench, [task.workload for task in session.program.tasks]
-    builds = bench.build(list(zip(workloads, winners, strict=True)), Deadline())
-    if failed := [n for n, built in builds.items() if isinstance(built, Failure)]:
-        return failed
+    if bench.checker is not bench.builder:
+        builds = bench.build(list(zip(workloads, winners, strict=True)), Deadline())
+        if failed := [n for n, built in builds.items() if isinstance(built, Failure)]:
+            return failed
     checkable = enumerate(session.workshop.build(list(enumerate(winners))))
     if failed := [
         n for n, b in checkable if isinstance(b, Failure) or bench.check(workloads[n], b)

@@ -16,7 +16,6 @@ from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Builder
 from metasched.measure.deadline import Deadline
-from metasched.search.proposer import Proposer
 
 _RECORDS = 24
 
@@ -63,7 +62,7 @@ def _alternatives(
 ) -> Iterator[Candidate]:
     """The task's own records, and then its defaults with more and more of the leader's choices."""
     yield from (record for record, _ in vetted_records(session, records, workload, _RECORDS, []))
-    proposer = Proposer(session.space, workload, session.target, session.bench.workers)
+    proposer = session.proposer(workload)
     choices = [(decision.site, decision.value) for decision in leader.decisions]
     for count in range(len(choices) + 1):
         drawn = proposer.attempt([Recipe(pinned=dict(choices[:count]))], Deadline())[0]

@@ -14,7 +14,6 @@ from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
 from metasched.language.trial import UNTUNED, Candidate, Failure
 from metasched.measure.deadline import Deadline
-from metasched.search.proposer import Proposer
 
 Source = Literal["records", "defaults", "untuned"]
 
@@ -34,7 +33,7 @@ def picks(
     """Schedules to try, best first."""
     for record in vetted_records(session, records, workload, _RECORDS, warnings):
         yield Pick("records", *record)
-    proposer = Proposer(session.space, workload, session.target, session.bench.workers)
+    proposer = session.proposer(workload)
     default = proposer.attempt([Recipe()], Deadline())[0]
     if isinstance(default, Failure):
         warnings.append(f"passed over the defaults of {workload.name}: {default}")

@@ -135,8 +135,7 @@ def _missing_compiler(session: Session) -> str | None:
 
 def _compile(session: Session, samples: list[Sample], *, check: bool, has_compiler: bool) -> None:
     bench = session.bench
-    builders = [bench.builder] * has_compiler
-    builders += [bench.checker] * (check and bench.checker is not bench.builder)
+    builders = [b for b in bench.builders if (has_compiler if b is bench.builder else check)]
     if not builders:
         drawn = [(s, s.candidate) for s in samples if s.candidate]
         renders = [partial(bench.builder.source, s.workload, c) for s, c in drawn]

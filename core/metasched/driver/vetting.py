@@ -30,7 +30,7 @@ def vetted_records(
     session: Session, records: Records, workload: Workload, limit: int, warnings: list[str]
 ) -> Iterator[tuple[Candidate, float]]:
     """Of the `limit` fastest records, those that may be compiled, with their latencies."""
-    proposer = Proposer(session.space, workload, session.target, session.bench.workers)
+    proposer = session.proposer(workload)
     for record in records(workload, limit):
         assert record.candidate is not None
         if candidate := _vouched(record.candidate, proposer):

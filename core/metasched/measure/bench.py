@@ -57,6 +57,12 @@ class Bench:
             return self.builder
         return dataclasses.replace(self.builder, target=backend.stand_in(target))
 
+    @property
+    def builders(self) -> list[Builder]:
+        """The target's, and after it the checker if that is another."""
+        checker = self.checker
+        return [self.builder] if checker is self.builder else [self.builder, checker]
+
     def new_folder(self) -> Path:
         """A path never used before: the dynamic loader remembers libraries by their paths."""
         return next(self._folders)

@@ -34,6 +34,15 @@ def misaligned(array: Array) -> Array:
     return copy
 
 
+def poisoned(array: Array, byte: int) -> Array:
+    array.reshape(-1).view(np.uint8).fill(byte if array.dtype.kind != "b" else byte & 1)
+    return array
+
+
+def bits(array: Array) -> Array:
+    return array.reshape(-1).view(f"u{array.itemsize}")
+
+
 def perturb_heap() -> None:
     """Have glibc fill new memory with garbage. Fresh pages are zero, which hides a missing init."""
     libc = ctypes.CDLL(None)

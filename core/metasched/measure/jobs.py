@@ -16,8 +16,8 @@ from metasched.ir.workload import Workload
 from metasched.language.trial import Failure
 from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
-from metasched.measure.fence import fenced, misaligned, perturb_heap
-from metasched.measure.reference import Case, bits, poisoned
+from metasched.measure.fence import bits, fenced, misaligned, perturb_heap, poisoned
+from metasched.measure.reference import Case
 from metasched.measure.timing import Timer, Yardstick, calls_for, quick_latency, sample
 from metasched.plugins.backend import Executable
 

@@ -15,7 +15,7 @@ from metasched.ir.workload import Workload
 from metasched.language.schedule import Schedule
 from metasched.measure.builder import Builder, bind
 from metasched.measure.compare import Tolerance
-from metasched.measure.fence import fenced
+from metasched.measure.fence import bits, fenced, poisoned
 from metasched.measure.interchange import HEAVY_ITERATIONS, reference_program
 
 _MOSTLY = 0.9
@@ -149,11 +149,6 @@ def _value(
     return fenced(np.asarray(value).astype(dtype))
 
 
-def poisoned(array: Array, byte: int) -> Array:
-    array.reshape(-1).view(np.uint8).fill(byte if array.dtype.kind != "b" else byte & 1)
-    return array
-
-
 def _informative_share(output: Array) -> float:
     """From 0 to 1, how well this output would show a fault."""
     finite = output[np.isfinite(output)]
@@ -208,7 +203,3 @@ def _sensitivity(
                 shift = np.nan_to_num(shift, nan=0, posinf=0)
                 slack[position] = np.maximum(slack.get(position, shift), shift)
     return slack
-
-
-def bits(array: Array) -> Array:
-    return array.reshape(-1).view(f"u{array.itemsize}")

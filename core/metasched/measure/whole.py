@@ -15,8 +15,7 @@ from metasched.ir.signature import Array, Signature
 from metasched.measure import probes
 from metasched.measure.agreement import nearness, relative_error
 from metasched.measure.builder import Builder
-from metasched.measure.fence import misaligned, perturb_heap
-from metasched.measure.reference import poisoned
+from metasched.measure.fence import misaligned, perturb_heap, poisoned
 from metasched.measure.timing import calls_for
 from metasched.plugins.backend import Executable
 

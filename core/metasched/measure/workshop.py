@@ -62,8 +62,9 @@ class Workshop:
             return entries
 
         work = list(zip(self._workloads, winners, strict=True))
-        builders = [bench.builder] + [checker] * (checker is not bench.builder)
-        links = [partial(linking.link, b, work, entries, bench.new_folder()) for b in builders]
+        links = [
+            partial(linking.link, b, work, entries, bench.new_folder()) for b in bench.builders
+        ]
         limits = Limits(COMPILING.seconds * (1 + len(work)), 4 * COMPILING.memory, "compile")
         libraries = []
         for files in bench.workers.map(links, limits):

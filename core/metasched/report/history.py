@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from metasched.ir.workload import Workload
-from metasched.language.trial import UNTUNED, Trial
+from metasched.language.trial import Trial
 from metasched.store.programs import Outline
 from metasched.store.records import Summary
 from metasched.store.store import Store, Study
@@ -100,10 +100,7 @@ class History:
 
 
 def _task(study: Study, name: str, weight: int) -> TaskHistory:
-    times = study.store.execute(
-        "SELECT created + 0 FROM trials WHERE study = ? AND fingerprint IS NOT ? ORDER BY id",
-        (study.id, UNTUNED.fingerprint),
-    )
+    times = study.created()
     trials = study.trials(limit=len(times))  # A search may be adding more.
     winner = next(iter(study.best(1)), None)
-    return TaskHistory(name, weight, study.workload(), trials, [t for (t,) in times], winner)
+    return TaskHistory(name, weight, study.workload(), trials, times, winner)

@@ -130,6 +130,14 @@ class Study:
         )
         return [self.store.trial(*row) for row in rows]
 
+    def created(self) -> list[float]:
+        """When each of `trials` was added, in seconds since the epoch."""
+        rows = self.store.execute(
+            "SELECT created + 0 FROM trials WHERE study = ? AND fingerprint IS NOT ? ORDER BY id",
+            (self.id, UNTUNED.fingerprint),
+        )
+        return [created for (created,) in rows]
+
     def contenders(self, limit: int) -> list[Trial]:
         """The fastest of the last final's kernels and those measured since.
 

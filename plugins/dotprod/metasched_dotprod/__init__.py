@@ -1,10 +1,8 @@
 """Use-Dot-Product. Start reading at rule.py."""
 
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
-from metasched import Rule, hookimpl
+from metasched import Intrinsics, Rule, hookimpl
 
 from .instructions import INSTRUCTIONS
 from .intrinsics import SCOPES, in_scopes, intrinsic
@@ -19,7 +17,7 @@ def metasched_rules() -> list[type[Rule]]:
 
 
 @hookimpl
-def metasched_intrinsics() -> Mapping[str, Callable[[], tuple[Any, Any]]]:
+def metasched_intrinsics() -> Intrinsics:
     return {
         in_scopes(row.name, scopes): partial(intrinsic, row, scopes)
         for row in INSTRUCTIONS
