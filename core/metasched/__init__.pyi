@@ -8,8 +8,8 @@ from .driver.build import build as build
 from .driver.sample import SampleResult as SampleResult
 from .driver.sample import sample as sample
 from .driver.session import Session as Session
-from .driver.session import Settings as Settings
 from .driver.session import open_session as open_session
+from .driver.settings import Settings as Settings
 from .driver.station import Station as Station
 from .driver.tasks import TaskSummary as TaskSummary
 from .driver.tasks import tasks as tasks

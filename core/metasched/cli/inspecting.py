@@ -13,7 +13,7 @@ from metasched.cli.tables import columns
 from metasched.errors import UsageError
 
 if TYPE_CHECKING:
-    from metasched.driver.session import Settings
+    from metasched.driver.settings import Settings
     from metasched.driver.show import Form
     from metasched.plugins.registry import Registry
 

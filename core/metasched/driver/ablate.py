@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing_extensions import Unpack
 
 from metasched.driver.rematch import rematch
-from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.session import Session, open_session
+from metasched.driver.settings import PathLike, Settings, WorkloadLike
 from metasched.driver.tune import Progress, TuneResult, check_budget, tune
 from metasched.errors import MetaschedError, UsageError, unknown
 from metasched.language.sampler import Recipe

@@ -8,7 +8,8 @@ from typing_extensions import Unpack
 
 from metasched.artifact.folder import require_writable
 from metasched.driver.picks import Source, export_first_to_pass, picks
-from metasched.driver.session import PathLike, Settings, WorkloadLike, open_session
+from metasched.driver.session import open_session
+from metasched.driver.settings import PathLike, Settings, WorkloadLike
 from metasched.driver.vetting import of_any_space
 from metasched.language.trace import warnings_of
 from metasched.measure.cluster import ClusterAddress

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from metasched.artifact.folder import require_writable
-from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.session import Session, open_session
+from metasched.driver.settings import PathLike, Settings, WorkloadLike
 from metasched.errors import UsageError
 from metasched.ir.workload import Workload
 from metasched.language.printing import as_python

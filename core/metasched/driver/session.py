@@ -1,16 +1,16 @@
 """Checking a job's settings, all before any time is spent, and starting its workers."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeAlias, TypedDict, TypeVar
+from typing import TypeVar
 
 import psutil
-from tvm import te, tirx
 
-from metasched.driver.model_options import model_options
+from metasched.driver.reading import read_program
+from metasched.driver.settings import Settings, WorkloadLike, discover
+from metasched.driver.targeting import backend_and_arch, make_builder, space_and_target
 from metasched.driver.versions import versions
 from metasched.errors import UsageError, unknown
 from metasched.ir.program import Program
@@ -24,40 +24,13 @@ from metasched.measure.builder import Builder
 from metasched.measure.cluster import Cluster, ClusterAddress, Order
 from metasched.measure.forkserver import ForkServer
 from metasched.measure.workshop import Workshop
-from metasched.plugins.backend import Backend
-from metasched.plugins.reader import ModelReader, Precision, Reader
 from metasched.plugins.registry import Registry
 from metasched.search.proposer import Proposer
-from metasched.space.resolve import SpaceLike, default_space, load_space
 from metasched.space.space import Space
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
-WorkloadLike: TypeAlias = PathLike | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
 
 _COPIES_IN_A_CHECK = 6
-
-
-class Settings(TypedDict, total=False):
-    """The options that `tune`, `build` and `sample` share."""
-
-    space: SpaceLike | None
-    """A name, a manifest, a `Space`, or a function that schedules. By default, the target's."""
-    target: str | None
-    """`host`, `cpu:MCPU`, or a plugin's, such as `cuda:sm_90`."""
-    threads: int | None
-    """By default, the cores that this process may use."""
-    constants: Iterable[str]
-    """The names of the inputs that are constant, and may be packed ahead of time."""
-    inputs: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
-    """For a model's inputs: a shape, or several to build it for."""
-    sample_inputs: PathLike | Mapping[str, Array] | None
-    """What to check a model on: arrays by name, or an .npz file of them."""
-    precision: Precision
-    """With `bf16`, a model's contractions take bfloat16 operands. By default `fp32`."""
-    plugins: Iterable[PathLike]
-    """Python files to load as plugins. With no `space`, their rules join the default one."""
-    disable_plugins: Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -131,12 +104,12 @@ def open_session(
         raise TypeError(unknown("argument", key, Settings.__annotations__))
     with ForkServer.shared() as server, contextlib.ExitStack() as stack:
         registry = discover(settings)
-        (space, target), threads = _space_and_target(registry, settings), settings.get("threads")
+        (space, target), threads = space_and_target(registry, settings), settings.get("threads")
         remote = None
         if cluster is None:
             builder = make_builder(registry, target, threads)
         else:
-            backend, _ = _backend_and_arch(registry, target, threads)
+            backend, _ = backend_and_arch(registry, target, threads)
             remote = _connect(registry, cluster, Order(target, threads, versions(registry)))
             stack.callback(remote.close)
             builder = Builder(backend, remote.target, registry.all("intrinsic"))
@@ -158,83 +131,6 @@ def _connect(registry: Registry, address: ClusterAddress, order: Order) -> Clust
     if not registry.all("cluster"):
         registry.require("dask")
     return registry.get("cluster", scheme)(address, order)
-
-
-def discover(settings: Settings) -> Registry:
-    return Registry.discover(settings.get("disable_plugins", ()), settings.get("plugins", ()))
-
-
-def read_program(workload: WorkloadLike, settings: Settings, registry: Registry) -> Program:
-    constants = settings.get("constants", ())
-    names = (constants,) if isinstance(constants, str) else tuple(constants)
-    shapes, samples = settings.get("inputs") or {}, settings.get("sample_inputs")
-    options = model_options(shapes, samples, settings.get("precision", "fp32"))
-    if isinstance(workload, os.PathLike):
-        workload = os.fspath(workload)
-    reader = _reader(workload, registry) if isinstance(workload, str) else None
-    if isinstance(reader, ModelReader) and not names:
-        return reader.read_model(str(workload), options)
-    if reader is not None:
-        program = reader.read(str(workload), names)
-    elif isinstance(workload, Program):
-        program = workload
-    elif isinstance(workload, Workload):
-        program = Program.of(workload.with_constants(names))
-    else:
-        program = Program.of(Workload.of(workload, constants=names))
-    if shapes or samples is not None:
-        raise UsageError(f"--input and --sample-inputs are for model files, not {program.name}.")
-    if options.precision != "fp32":
-        raise UsageError(
-            f"--precision is for model files, not {program.name}. An operator's types are its "
-            "own, as in matmul:m=1024,n=1024,k=1024,dtype=bfloat16."
-        )
-    return program
-
-
-def _reader(spec: str, registry: Registry) -> Reader:
-    # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
-    plugins = sorted(registry.plugins, key=lambda plugin: plugin.name == "builtin")
-    readers: list[Reader] = [r for p in plugins for r in p.provides.get("reader", {}).values()]
-    for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):
-        if reader.accepts(spec):
-            return reader
-    forms = ", ".join(reader.example for reader in readers)
-    raise UsageError(f"cannot read the workload '{spec}'. Write it like one of: {forms}")
-
-
-def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:
-    backend, arch = _backend_and_arch(registry, target, threads)
-    return Builder(backend, backend.target(arch, threads), registry.all("intrinsic"))
-
-
-def _backend_and_arch(
-    registry: Registry, target: str | None, threads: int | None
-) -> tuple[Backend, str | None]:
-    kind, _, arch = ("cpu" if target in (None, "host") else str(target)).partition(":")
-    if kind not in registry.all("back end"):
-        forms = ", ".join(f"{name}:ARCH" for name in registry.all("back end"))
-        raise UsageError(f"--target: unknown target '{target}'. Write one of: host, {forms}.")
-    if threads is not None and threads < 1:
-        raise UsageError(f"--threads must be 1 or more, not {threads}.")
-    return registry.get("back end", kind), arch or None
-
-
-def _space_and_target(registry: Registry, settings: Settings) -> tuple[Space, str | None]:
-    """Where only one of the two is given, the other follows it."""
-    chosen, target = settings.get("space"), settings.get("target")
-    if chosen is None or callable(chosen):
-        kind = _backend_and_arch(registry, target, None)[0].name
-        space = load_space(chosen, registry, kind) if chosen else default_space(kind, registry)
-        return space, target
-    space = load_space(chosen, registry)
-    target = target or space.target
-    if space.target != _backend_and_arch(registry, target, None)[0].name:
-        raise UsageError(
-            f"the space '{space.name}' is for {space.target} targets, and the target is "
-            f"{target}. Change --space or --target."
-        )
-    return space, target
 
 
 def require_memory(workload: Workload) -> None:

@@ -8,7 +8,9 @@ from typing import Literal
 
 from metasched.artifact.folder import MANIFEST, Artifact
 from metasched.driver.export import SCHEDULES
-from metasched.driver.session import Settings, discover, make_builder, read_program
+from metasched.driver.reading import read_program
+from metasched.driver.settings import Settings, discover
+from metasched.driver.targeting import make_builder
 from metasched.errors import Reject, UsageError
 from metasched.ir.staging import stage
 from metasched.ir.workload import Workload

@@ -6,7 +6,8 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-from metasched.driver.session import make_builder, require_memory
+from metasched.driver.session import require_memory
+from metasched.driver.targeting import make_builder
 from metasched.driver.versions import versions
 from metasched.measure.bench import Bench
 from metasched.measure.cluster import Order

@@ -8,7 +8,8 @@ from typing import Literal
 from typing_extensions import Unpack
 
 from metasched.driver.picks import Pick, picks
-from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.session import Session, open_session
+from metasched.driver.settings import PathLike, Settings, WorkloadLike
 from metasched.driver.vetting import of_any_space
 from metasched.errors import MetaschedError
 from metasched.language.trial import Failure

@@ -13,7 +13,8 @@ from typing_extensions import Unpack
 
 from metasched.artifact.folder import require_writable
 from metasched.driver.endings import Ending, ModelEnding, OperatorEnding, Outcome
-from metasched.driver.session import PathLike, Session, Settings, WorkloadLike, open_session
+from metasched.driver.session import Session, open_session
+from metasched.driver.settings import PathLike, Settings, WorkloadLike
 from metasched.driver.vetting import vet
 from metasched.errors import UsageError
 from metasched.language.trace import Trace, warnings_of

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from metasched.driver.session import Settings, discover, make_builder, read_program
+from metasched.driver.reading import read_program
+from metasched.driver.settings import Settings, discover
+from metasched.driver.targeting import make_builder
 from metasched.errors import UsageError
 from metasched.plugins.registry import Registry
 from metasched.report.history import History

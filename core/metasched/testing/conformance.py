@@ -8,7 +8,7 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from metasched.driver.sample import sample
-from metasched.driver.session import WorkloadLike
+from metasched.driver.settings import WorkloadLike
 from metasched.errors import Reject
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload, fingerprint

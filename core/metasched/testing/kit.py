@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping
 from tvm import s_tir, te, tirx
 
 from metasched.cpu import targets
-from metasched.driver.session import WorkloadLike, make_builder, read_program
+from metasched.driver.reading import read_program
+from metasched.driver.settings import WorkloadLike
+from metasched.driver.targeting import make_builder
 from metasched.ir.target import CpuTarget, Target
 from metasched.ir.workload import Workload
 from metasched.language.distributions import Value

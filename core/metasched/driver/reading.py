@@ -1,0 +1,50 @@
+"""From the WORKLOAD argument to a program."""
+
+import os
+
+from metasched.driver.model_options import model_options
+from metasched.driver.settings import Settings, WorkloadLike
+from metasched.errors import UsageError
+from metasched.ir.program import Program
+from metasched.ir.workload import Workload
+from metasched.plugins.reader import ModelReader, Reader
+from metasched.plugins.registry import Registry
+
+
+def read_program(workload: WorkloadLike, settings: Settings, registry: Registry) -> Program:
+    constants = settings.get("constants", ())
+    names = (constants,) if isinstance(constants, str) else tuple(constants)
+    shapes, samples = settings.get("inputs") or {}, settings.get("sample_inputs")
+    options = model_options(shapes, samples, settings.get("precision", "fp32"))
+    if isinstance(workload, os.PathLike):
+        workload = os.fspath(workload)
+    reader = _reader(workload, registry) if isinstance(workload, str) else None
+    if isinstance(reader, ModelReader) and not names:
+        return reader.read_model(str(workload), options)
+    if reader is not None:
+        program = reader.read(str(workload), names)
+    elif isinstance(workload, Program):
+        program = workload
+    elif isinstance(workload, Workload):
+        program = Program.of(workload.with_constants(names))
+    else:
+        program = Program.of(Workload.of(workload, constants=names))
+    if shapes or samples is not None:
+        raise UsageError(f"--input and --sample-inputs are for model files, not {program.name}.")
+    if options.precision != "fp32":
+        raise UsageError(
+            f"--precision is for model files, not {program.name}. An operator's types are its "
+            "own, as in matmul:m=1024,n=1024,k=1024,dtype=bfloat16."
+        )
+    return program
+
+
+def _reader(spec: str, registry: Registry) -> Reader:
+    # Plugins come before the built-in readers, of which the catalogue's accepts near misses too.
+    plugins = sorted(registry.plugins, key=lambda plugin: plugin.name == "builtin")
+    readers: list[Reader] = [r for p in plugins for r in p.provides.get("reader", {}).values()]
+    for reader in sorted(readers, key=lambda reader: reader.name == "catalogue"):
+        if reader.accepts(spec):
+            return reader
+    forms = ", ".join(reader.example for reader in readers)
+    raise UsageError(f"cannot read the workload '{spec}'. Write it like one of: {forms}")

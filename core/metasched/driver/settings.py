@@ -1,0 +1,43 @@
+"""What every command is told: the forms of a workload, and the options that they share."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias, TypedDict
+
+from tvm import te, tirx
+
+from metasched.ir.program import Program
+from metasched.ir.signature import Array
+from metasched.ir.workload import Workload
+from metasched.plugins.reader import Precision
+from metasched.plugins.registry import Registry
+from metasched.space.resolve import SpaceLike
+
+PathLike = str | os.PathLike[str]
+WorkloadLike: TypeAlias = PathLike | Program | Workload | tirx.PrimFunc | Sequence[te.Tensor]
+
+
+class Settings(TypedDict, total=False):
+    """The options that `tune`, `build` and `sample` share."""
+
+    space: SpaceLike | None
+    """A name, a manifest, a `Space`, or a function that schedules. By default, the target's."""
+    target: str | None
+    """`host`, `cpu:MCPU`, or a plugin's, such as `cuda:sm_90`."""
+    threads: int | None
+    """By default, the cores that this process may use."""
+    constants: Iterable[str]
+    """The names of the inputs that are constant, and may be packed ahead of time."""
+    inputs: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]
+    """For a model's inputs: a shape, or several to build it for."""
+    sample_inputs: PathLike | Mapping[str, Array] | None
+    """What to check a model on: arrays by name, or an .npz file of them."""
+    precision: Precision
+    """With `bf16`, a model's contractions take bfloat16 operands. By default `fp32`."""
+    plugins: Iterable[PathLike]
+    """Python files to load as plugins. With no `space`, their rules join the default one."""
+    disable_plugins: Iterable[str]
+
+
+def discover(settings: Settings) -> Registry:
+    return Registry.discover(settings.get("disable_plugins", ()), settings.get("plugins", ()))

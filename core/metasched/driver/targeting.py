@@ -1,0 +1,43 @@
+"""From `--target` and `--space` to a builder and a space."""
+
+from metasched.driver.settings import Settings
+from metasched.errors import UsageError
+from metasched.measure.builder import Builder
+from metasched.plugins.backend import Backend
+from metasched.plugins.registry import Registry
+from metasched.space.resolve import default_space, load_space
+from metasched.space.space import Space
+
+
+def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:
+    backend, arch = backend_and_arch(registry, target, threads)
+    return Builder(backend, backend.target(arch, threads), registry.all("intrinsic"))
+
+
+def backend_and_arch(
+    registry: Registry, target: str | None, threads: int | None
+) -> tuple[Backend, str | None]:
+    kind, _, arch = ("cpu" if target in (None, "host") else str(target)).partition(":")
+    if kind not in registry.all("back end"):
+        forms = ", ".join(f"{name}:ARCH" for name in registry.all("back end"))
+        raise UsageError(f"--target: unknown target '{target}'. Write one of: host, {forms}.")
+    if threads is not None and threads < 1:
+        raise UsageError(f"--threads must be 1 or more, not {threads}.")
+    return registry.get("back end", kind), arch or None
+
+
+def space_and_target(registry: Registry, settings: Settings) -> tuple[Space, str | None]:
+    """Where only one of the two is given, the other follows it."""
+    chosen, target = settings.get("space"), settings.get("target")
+    if chosen is None or callable(chosen):
+        kind = backend_and_arch(registry, target, None)[0].name
+        space = load_space(chosen, registry, kind) if chosen else default_space(kind, registry)
+        return space, target
+    space = load_space(chosen, registry)
+    target = target or space.target
+    if space.target != backend_and_arch(registry, target, None)[0].name:
+        raise UsageError(
+            f"the space '{space.name}' is for {space.target} targets, and the target is "
+            f"{target}. Change --space or --target."
+        )
+    return space, target
