@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from metasched.artifact.folder import MANIFEST, Artifact
 from metasched.driver.export import SCHEDULES
@@ -46,7 +46,10 @@ def show(what: str | None, form: Form, db: Path | None, settings: Settings) -> s
 
 def _builder_of(artifact: Artifact, registry: Registry) -> Builder:
     """For the target as it was recorded: a virtual machine can mask what the name implies."""
-    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in artifact.target.items()}
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in artifact.target.items()
+    }
     named = make_builder(registry, f"{fields['kind']}:{fields['arch']}", fields["threads"])
     return dataclasses.replace(named, target=dataclasses.replace(named.target, **fields))
 
