@@ -60,3 +60,17 @@ def test_what_has_finished_by_the_deadline_is_kept(tune):
     with pytest.raises(metasched.Interrupted) as interruption:
         tune("matmul:m=4,n=4,k=4", trials=500, on_progress=interrupt)
     assert interruption.value.result.trials == 41
+
+
+def test_evolution_draws_less_only_while_a_cluster_stands_idle(install_plugin, monkeypatch):
+    install_plugin("queueing", QUEUEING)
+    hurried, propose = [], metasched.SearchState.draw
+
+    def draw(state, recipes):
+        hurried.append(state.is_hurried)
+        return propose(state, recipes)
+
+    monkeypatch.setattr(metasched.SearchState, "draw", draw)
+    space = metasched.Space("dial", "cpu", (Dial(),))
+    metasched.tune("matmul:m=4,n=4,k=4", space=space, measurer="queueing", trials=50)
+    assert hurried[0] and not hurried[-1]

@@ -70,7 +70,7 @@ class Evolution(Strategy):
         state, rng = self.state, self.state.rng
         chains = rng.choices(elite, [1 / (rank + 1) for rank in range(len(elite))], k=size)
         self._scores = state.scores([*chains, *self._reserve])
-        for temperature in _TEMPERATURES:
+        for temperature in _TEMPERATURES[: 1 if state.is_hurried else None]:
             children = state.draw([self._offspring(parent, elite) for parent in chains])
             self._scores |= state.scores([child for child in children if child])
             for position, child in enumerate(children):

@@ -128,6 +128,7 @@ class Search:
         while not deadline.passed:
             wanted = min(self._measurer.capacity - len(self._in_flight), self._room())
             if wanted > 0 and (chosen := self._most_promising()):
+                chosen.state.is_hurried = wanted > max(_TURN, len(self._in_flight))
                 self._submit(chosen, chosen.propose(int(min(wanted, _TURN))))
                 if wanted > _TURN:
                     continue

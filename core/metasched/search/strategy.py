@@ -41,6 +41,8 @@ class SearchState:
     """How many trials there were when the best latency last fell by 1%."""
     borrowed: int = 0
     """How many trials of similar workloads the model has learnt from."""
+    is_hurried: bool = False
+    """Whether a cluster stands idle, so that a candidate now beats a better one later."""
     _milestone: float = math.inf
 
     @property
