@@ -35,7 +35,9 @@ def hold_model_final(
     if not isinstance(times, list):
         return  # The search's own ranking stands, and the export finds the kernel at fault.
     for n, (search, own) in enumerate(zip(searches, finalists, strict=True)):
-        search.study.settle([Trial(c, times[k][n] / search.task.weight) for k, c in enumerate(own)])
+        final = [Trial(c, times[k][n] / search.task.weight) for k, c in enumerate(own)]
+        if all(trial.latency > 0 for trial in final):  # A reader may list a task that never runs.
+            search.study.settle(final)
 
 
 def _time_lineups(
