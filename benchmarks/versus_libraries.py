@@ -66,10 +66,12 @@ def make_artifact(case: Case, folder: Path, args: argparse.Namespace) -> tuple[i
                 tree = [tuner, *tuner.children(recursive=True)]
                 peak = max(peak, sum(process.memory_info().rss for process in tree))
                 tuner.wait(1)
-    report = tuner.communicate()[0]
-    if not report or json.loads(report).get("error") or json.loads(report).get("warnings"):
+    report = json.loads(tuner.communicate()[0] or "{}")
+    if not report or report.get("error"):
         sys.exit((folder / "progress.log").read_text())
-    return json.loads(report).get("trials", 0), peak
+    for warning in report.get("warnings", ()):
+        print(f"{case.name}: {warning}", file=sys.stderr)
+    return report.get("trials", 0), peak
 
 
 def measure(case: Case, folder: Path, args: argparse.Namespace, threads: int) -> Row:

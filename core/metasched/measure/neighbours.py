@@ -9,8 +9,11 @@ from pathlib import Path
 
 from metasched.measure.deadline import Deadline
 
-NOISY_SHARE = 0.15
-"""Timings are noisy if their threads spent more than this share of their time wanting a core."""
+NOISY_SHARE = 0.25
+"""Timings are noisy if their threads spent more than this share of their time wanting a core.
+
+A lone tuner's own processes can take 15%.
+"""
 
 _GRACE_SHARE = 0.15
 _UNPLANNED_GRACE = 0.5
