@@ -186,7 +186,7 @@ def test_two_tuners_share_a_store_and_never_work_while_the_other_times(tmp_path)
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="no scheduler statistics")
 def test_a_busy_neighbour_is_warned_of(monkeypatch):
-    monkeypatch.setattr(neighbours, "NOISY_SHARE", 0.15)
+    monkeypatch.setattr(neighbours, "NOISY_SHARE", 0.25)
     with contextlib.ExitStack() as stack:
         for core in os.sched_getaffinity(0):
             spinner = stack.enter_context(psutil.Popen(["sh", "-c", "while :; do :; done"]))
