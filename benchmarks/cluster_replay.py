@@ -11,7 +11,6 @@ import random
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 
 import dask
 import numpy as np
@@ -36,14 +35,14 @@ class ReplayingStation:
         self._features = np.stack([trial.candidate.features for trial in self._trials])
         self._seconds = trial_seconds
         real = metasched.Station(metasched.Order(None, 1, {}))
-        self.measurer, self.bench = real.measurer, SimpleNamespace(workers=SimpleNamespace(size=1))
+        self.measurer, self.compilers = real.measurer, 1
         real.close()
 
     @property
     def hardware(self) -> frozenset[str]:
         return frozenset([get_worker().address])
 
-    def measure(self, requests, deadline) -> dict[int, metasched.Measurement]:
+    def measure(self, requests, deadline, is_for_model) -> dict[int, metasched.Measurement]:
         end = time.monotonic() + len(requests) * self._seconds * random.uniform(0.5, 1.5)
         outcomes = [self._outcome(request.candidate) for request in requests]
         time.sleep(max(0, end - time.monotonic()))

@@ -46,13 +46,14 @@ class DaskCluster(Cluster):
         self._unsent: list[Request] = []
         self._sent: dict[futures.Future[Any], list[Request]] = {}
         self._latencies: dict[tuple[str, bytes], float] = {}
+        self._watch: futures.Future[Any] = futures.Future()
         self._loop = BackgroundLoop()
         try:
             self._loop.start(self._fleet.open()).result()
         except BaseException:
             self.close()
             raise
-        self._watch: futures.Future[Any] = self._loop.start(self._fleet.watch())
+        self._watch = self._loop.start(self._fleet.watch())
         self.target, self.compilers = self._fleet.standard.target, self._fleet.standard.compilers
 
     @property
@@ -64,6 +65,7 @@ class DaskCluster(Cluster):
 
     def close(self) -> None:
         self._drop()
+        self._watch.cancel()  # Or it would take the closing for a lost scheduler.
         try:
             self._loop.start(self._fleet.close()).result()
         finally:
