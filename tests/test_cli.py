@@ -51,7 +51,9 @@ def test_tune_resume_build_and_show(cli):
 
     assert cli("show").out == cli("show", SMALL).out == cli("show", "again").out
     assert "def schedule(sch):" in cli("show").out
-    assert "T.vectorized" in cli("show", SMALL, "--loops").out
+    assert "T.sblock" in cli("show", SMALL, "--loops").out
+    cli("build", SMALL, "--db", "empty.db", "-o", "default")  # At this size, any kernel may win.
+    assert "T.vectorized" in cli("show", "default", "--loops").out
     assert "__tvm_ffi_run" in cli("show", "out", "--asm").out
 
 

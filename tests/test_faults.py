@@ -7,16 +7,9 @@ import pytest
 
 import metasched
 from faulty_rules import Sabotage, space_of
-from metasched.measure import bench
 from metasched.search import loop, proposer
 
 SMALL = "matmul:m=8,n=16,k=8"
-
-
-@pytest.fixture(autouse=True)
-def short_deadlines(monkeypatch):
-    monkeypatch.setattr(bench, "RUN_SECONDS", 2.0)
-    monkeypatch.setattr(proposer, "SCHEDULING", dataclasses.replace(proposer.SCHEDULING, seconds=2))
 
 
 def test_each_bad_kernel_costs_one_trial_and_is_counted_by_cause():
@@ -36,7 +29,11 @@ def test_each_bad_kernel_costs_one_trial_and_is_counted_by_cause():
         ("rule-raises", "rule"),
     ],
 )
-def test_a_bad_rule_costs_one_trial(fault, cause):
+def test_a_bad_rule_costs_one_trial(fault, cause, monkeypatch):
+    if cause == "timeout":
+        monkeypatch.setattr(
+            proposer, "SCHEDULING", dataclasses.replace(proposer.SCHEDULING, seconds=2)
+        )
     result = metasched.tune(SMALL, trials=1, space=space_of(Sabotage(faults=(fault,))))
     assert (result.trials, result.failures) == (1, {cause: 1})
 

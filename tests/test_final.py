@@ -11,7 +11,7 @@ from faulty_rules import Sabotage, space_of
 from metasched import Failure, Store, Trial, testing
 from metasched.driver.rematch import rematch
 from metasched.errors import WrongResult
-from metasched.measure.agreement import relative_error
+from metasched.measure.agreement import nearness, relative_error
 from metasched.measure.bench import Bench
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.search.final import hold_final
@@ -51,6 +51,26 @@ def test_a_failure_in_one_race_outlasts_a_pass_in_the_next(study):
     assert favourite not in [trial.candidate.fingerprint for trial in study.best(99)]
 
 
+class Slowed(Flaky):
+    """The untuned program loses to the search's timings, and beats those of every race."""
+
+    def collect(self, deadline):
+        return [(request, 2e-6) for request in self.requests]
+
+    def race(self, workload, finalists, seconds):
+        self.races += 1
+        outcomes = [2.9e-6 if each.fingerprint == "untuned" else 3e-6 for each in finalists]
+        return [WRONG, *outcomes[1:]] if self.races == 1 else outcomes
+
+
+def test_the_untuned_program_joins_a_final_that_turns_out_as_slow(study):
+    favourite = study.contenders(1)[0].candidate.fingerprint
+    winner = hold_final(study.workload(), study, Slowed(), 0.1)
+    assert winner.candidate.fingerprint == "untuned"
+    assert winner.latency == winner.untuned_latency == 2.9e-6
+    assert favourite not in [trial.candidate.fingerprint for trial in study.best(99)]
+
+
 def test_a_race_names_the_finalist_that_is_wrong():
     spaces = [space_of(Sabotage(faults=(fault,))) for fault in ("kernel-is-wrong", "none")]
     with metasched.open_session(SMALL, {}) as session:
@@ -84,4 +104,5 @@ def test_no_declared_error_turns_the_check_off():
 @pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo("f").min])
 def test_masked_scores_excuse_no_error_in_a_models_other_outputs(mask):
     expected = np.array([mask, mask, mask, 1, -1], "f")
-    assert relative_error(expected + np.array([0, 0, 0, 0.5, 0], "f"), expected) == 0.25
+    actual = expected + np.array([0, 0, 0, 0.5, 0], "f")
+    assert relative_error(actual, expected) == nearness(actual, expected)[0] == 0.25

@@ -40,7 +40,9 @@ def tuning(folder, trials_first):
         finally:
             tuner.kill()
     _, alive = psutil.wait_procs(family, timeout=10)
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+    for process in alive:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE
     assert list(scratch.iterdir()) == []
 
 

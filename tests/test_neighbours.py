@@ -110,8 +110,8 @@ def test_without_a_queue_nobody_waits(monkeypatch):
 
 def test_waiting_is_not_a_jobs_time(queuer, pool):
     pool.run(int, Limits())
-    with subprocess.Popen(["sh", "-c", f"sleep 3; kill -9 {queuer(True).pid}"]):
-        asked = time.monotonic()
+    holder, asked = queuer(True), time.monotonic()
+    with subprocess.Popen(["sh", "-c", f"sleep 3; kill -9 {holder.pid}"]):
         assert pool.run(time.monotonic, Limits(seconds=2)) > asked + 2
 
 
@@ -188,8 +188,10 @@ def test_two_tuners_share_a_store_and_never_work_while_the_other_times(tmp_path)
 def test_a_busy_neighbour_is_warned_of(monkeypatch):
     monkeypatch.setattr(neighbours, "NOISY_SHARE", 0.25)
     with contextlib.ExitStack() as stack:
-        for core in os.sched_getaffinity(0):
-            spinner = stack.enter_context(psutil.Popen(["sh", "-c", "while :; do :; done"]))
+        for core in 2 * list(os.sched_getaffinity(0)):
+            # Linux may share the time out by session, as it would for a real neighbour.
+            spin = ["sh", "-c", "while :; do :; done"]
+            spinner = stack.enter_context(psutil.Popen(spin, start_new_session=True))
             stack.callback(spinner.kill)
             spinner.cpu_affinity([core])
         result = metasched.tune(SMALL, space=space_of(Sabotage(faults=("none",))))

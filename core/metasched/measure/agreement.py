@@ -46,4 +46,5 @@ def nearness(actual: Array, expected: Array) -> tuple[float, float]:
     if not actual.any() or not expected.any():
         return 1.0, 0.0
     a, b = actual / peak, expected / peak
-    return relative_error(a, b), float((a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum()))
+    cosine = (a * b).sum() / np.sqrt((a * a).sum() * (b * b).sum())
+    return relative_error(actual, expected), float(cosine)

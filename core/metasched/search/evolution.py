@@ -32,6 +32,8 @@ class Evolution(Strategy):
         self._reserve: list[Candidate] = []
         """Met and passed over. Ranking them again costs far less than drawing others."""
         self._curiosity = Curiosity()
+        self._visited = 0
+        """How many of the trials it has been shown."""
         self._scores: dict[Candidate, float] = {}
         """The model's, for the candidates of this generation."""
 
@@ -42,9 +44,10 @@ class Evolution(Strategy):
         if not known or len(known) + state.borrowed < enough:
             picks = state.take_new(state.draw(self._opening(known, count)), count)
         else:
-            for trial in state.trials:
+            for trial in state.trials[self._visited :]:
                 if trial.candidate:
                     self._curiosity.visit(trial.candidate)
+            self._visited = len(state.trials)
             self._evolve(one_of_each_family(known)[:_ELITE], count)
             picks = self._pick(sum(state.rng.random() >= _RANDOM_SHARE for _ in range(count)))
         return picks + state.take_random(count - len(picks))

@@ -31,37 +31,47 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
     best = contenders[0].latency if contenders else math.inf
     untuned = _time_untuned(workload, measurer, best, seconds)
     entrants = [*contenders, Trial(UNTUNED, untuned)]
-    fastest = min(trial.latency for trial in entrants)
+    fastest = _least(entrants)
     if fastest == math.inf:
         # On a GPU the untuned program never runs, so it is the candidates' errors that tell why.
         first = "".join(f"\nThe first candidate: {trial.outcome}" for trial in study.trials()[:1])
         raise MetaschedError(
             f"even the untuned program of {workload.name} failed. {untuned}{first}"
         )
-    finalists = [t.candidate for t in entrants if t.candidate and t.latency <= _CLOSE * fastest]
-    final = list(map(Trial, finalists, measurer.race(workload, finalists, seconds)))
-    if _NOISY * fastest < min(trial.latency for trial in final) < math.inf:
-        # Something else had the processor. That seldom lasts.
-        again = map(Trial, finalists, measurer.race(workload, finalists, seconds))
-        final = _quieter(final, list(again))
+
+    def race(trials: list[Trial]) -> list[Trial]:
+        candidates = [trial.candidate for trial in trials if trial.candidate]
+        return list(map(Trial, candidates, measurer.race(workload, candidates, seconds)))
+
+    final = race([trial for trial in entrants if trial.latency <= _CLOSE * fastest])
+    if _NOISY * fastest < _least(final) < math.inf:
+        final = _quieter(final, race(final))  # Something else had the processor. That seldom lasts.
+    if _CLOSE * fastest < entrants[-1].latency <= _CLOSE * _least(final) < math.inf:
+        # The untuned program was left out for timings that did not hold up.
+        failed = [trial for trial in final if trial.latency == math.inf]
+        final = failed + race([t for t in final if t.latency < math.inf] + entrants[-1:])
+    if is_untuned_in := final[-1].candidate is UNTUNED:
+        untuned = final[-1].outcome
     winner = min(final, key=lambda trial: trial.latency)
     if isinstance(winner.outcome, Failure):
-        if UNTUNED in finalists:
-            raise MetaschedError(f"even the untuned program failed. {final[-1].outcome}")
+        if is_untuned_in:
+            raise MetaschedError(f"even the untuned program failed. {untuned}")
         study.revise(final)  # They passed once and not twice: on to the next best.
         return hold_final(workload, study, measurer, seconds)
     study.settle(final)
     assert winner.candidate is not None
-    if UNTUNED in finalists:
-        untuned = final[-1].outcome
     return Winner(
         winner.candidate, winner.latency, None if isinstance(untuned, Failure) else untuned
     )
 
 
+def _least(trials: list[Trial]) -> float:
+    return min(trial.latency for trial in trials)
+
+
 def _quieter(*races: list[Trial]) -> list[Trial]:
     """The timings of the fastest race. What failed in any of them has failed."""
-    quietest = min(races, key=lambda race: min(trial.latency for trial in race))
+    quietest = min(races, key=_least)
     return [
         next((trial for trial in tries if isinstance(trial.outcome, Failure)), kept)
         for kept, *tries in zip(quietest, *races, strict=True)

@@ -119,10 +119,11 @@ class Fleet:
                 f"lost the scheduler at {self._link.url}: {str(error) or 'it does not answer'}."
             ) from None
         for address, member in list(self._members.items()):
+            patience = self._patience * (1 if member.report else _INTRODUCTION_PATIENCES)
             if address not in heartbeats:
                 self._members.pop(address).end(Lost("it died, or left"))
-            elif not member.is_heard(heartbeats[address], self._patience):
-                member.end(Lost(f"it was silent for {self._patience:.0f} s"))
+            elif not member.is_heard(heartbeats[address], patience):
+                member.end(Lost(f"it was silent for {patience:.0f} s"))
             elif member.ended.done() and isinstance(member.ended.result(), Lost):
                 del self._members[address]  # It gets another chance.
         for address in heartbeats.keys() - self._members.keys():

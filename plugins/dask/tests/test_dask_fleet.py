@@ -113,7 +113,7 @@ def test_an_overdue_job_moves_on_and_its_worker_may_return(run):
         return address
 
     async def scenario(fleet, machines):
-        assert await fleet.run(Job(hangs_on_a, 0.5)) == ("b", "b")
+        assert await fleet.run(Job(hangs_on_a, 2)) == ("b", "b")
         assert "lost the worker a: it gave no answer" in fleet.warnings[0]
         while len(fleet.devices) < 2:
             await asyncio.sleep(0.01)

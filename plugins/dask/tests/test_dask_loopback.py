@@ -1,6 +1,7 @@
 """The whole product, on a real scheduler and real workers."""
 
 import contextlib
+import glob
 import os
 import sqlite3
 from functools import partial
@@ -119,7 +120,8 @@ def test_kernels_are_not_timed_under_the_nannys_settings(plain):
 
 def test_the_scheduler_needs_no_metasched_and_workers_keep_nothing(plain):
     def kernels():
-        return list(plain.folder.glob("metasched-*/*/*/*.so"))
+        # Path.glob would raise at a folder that the worker has just removed.
+        return glob.glob("metasched-*/*/*/*.so", root_dir=plain.folder)
 
     held = []
     metasched.tune(
