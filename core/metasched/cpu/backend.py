@@ -1,13 +1,12 @@
 """The `cpu` back end."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tvm import ir
 
-from metasched.cpu import host, linker, targets
+from metasched.cpu import codegen, host, linker, targets
 from metasched.cpu.entries import kernel_name, render
 from metasched.cpu.lowering import lower
 from metasched.cpu.runtime import LIBRARY, CpuExecutable, open_linked
@@ -35,13 +34,12 @@ class CpuBackend(Backend):
         return self.target(None, target.threads)
 
     def source(self, staged: Staged, target: Target) -> str:
-        return str(lower(staged.module, _cpu(target)).inspect_source("asm"))
+        return codegen.assembly(lower(staged.module, _cpu(target)), _cpu(target))
 
     def build(self, staged: Staged, target: Target, folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            kernel_object = Path(scratch, "kernel.o")
-            lower(staged.module, _cpu(target), staged.is_trusting).write_to_file(str(kernel_object))
-            linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine)
+        module = lower(staged.module, _cpu(target), staged.is_trusting)
+        objects = codegen.object_for_each_function(module, _cpu(target))
+        linker.link(objects, folder / LIBRARY, _cpu(target).machine)
 
     def open(
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
@@ -53,15 +51,10 @@ class CpuBackend(Backend):
     ) -> None:
         runs = {kernel_name(number): staged.module["run"] for number, staged in enumerate(kernels)}
         module = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in runs.items()})
-        with tempfile.TemporaryDirectory() as scratch:
-            kernel_object, tables = Path(scratch, "kernel.o"), Path(scratch, "entries.c")
-            lower(module, _cpu(target), is_trusting=True, in_chunks=True).write_to_file(
-                str(kernel_object)
-            )
-            tables.write_text(
-                render([staged.signature for staged in kernels], entries, target.threads)
-            )
-            linker.link(kernel_object, folder / LIBRARY, _cpu(target).machine, tables)
+        cpu = _cpu(target)
+        code = codegen.object_code(lower(module, cpu, is_trusting=True, in_chunks=True), cpu)
+        tables = render([staged.signature for staged in kernels], entries, target.threads)
+        linker.link([code, linker.compile_c(tables, cpu.machine)], folder / LIBRARY, cpu.machine)
 
     def open_linked(
         self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_ffi import libinfo
@@ -39,27 +40,35 @@ def require_compiler(machine: str) -> None:
         raise UsageError(f"the C compiler does not work. Repair it, or set CC. {error}") from None
 
 
-def link(kernel_object: Path, library: Path, machine: str, *sources: Path) -> None:
+def link(objects: Sequence[bytes], library: Path, machine: str) -> None:
     compiler = find_compiler(machine)
-    guard = kernel_object.with_name("guard.o")
-    guard.write_bytes(_guard_object(compiler))
-    # TVM's runtime is found when the library is loaded. Both objects must call this `run`.
+    # TVM's runtime is found when the library is loaded. The guard must call this library's `run`.
     flags = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-Wl,-Bsymbolic"]
-    objects = [kernel_object, guard, *(_compile(compiler, c, c.with_suffix(".o")) for c in sources)]
-    # Without debug information, which holds variables' names, equal code makes equal files.
-    _run(*compiler, "-shared", "-Wl,-S", *flags, *objects, "-o", library, "-lm")
+    with tempfile.TemporaryDirectory() as folder:
+        codes = [*objects, _guard_object(compiler)]
+        files = [Path(folder, f"{number}.o") for number in range(len(codes))]
+        for file, code in zip(files, codes, strict=True):
+            file.write_bytes(code)
+        # Without debug information, which holds variables' names, equal code makes equal files.
+        _run(*compiler, "-shared", "-Wl,-S", *flags, *files, "-o", library, "-lm")
+
+
+def compile_c(text: str, machine: str) -> bytes:
+    return _compile(find_compiler(machine), text)
 
 
 @functools.cache
 def _guard_object(compiler: tuple[str, ...]) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        return _compile(compiler, _GUARD, Path(folder, "guard.o")).read_bytes()
+    return _compile(compiler, _GUARD.read_text())
 
 
-def _compile(compiler: tuple[str, ...], source: Path, output: Path) -> Path:
+def _compile(compiler: tuple[str, ...], text: str) -> bytes:
     includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
-    _run(*compiler, "-c", "-O2", "-fPIC", *includes, source, "-o", output)
-    return output
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "glue.c"), Path(folder, "glue.o")
+        source.write_text(text)
+        _run(*compiler, "-c", "-O2", "-fPIC", *includes, source, "-o", output)
+        return output.read_bytes()
 
 
 def _run(*command: str | Path) -> None:

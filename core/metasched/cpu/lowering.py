@@ -1,9 +1,8 @@
-"""From scheduled functions to an LLVM module."""
+"""From scheduled functions to the plain loops and vectors that LLVM is given."""
 
 import functools
 import math
 
-import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
@@ -21,7 +20,7 @@ _STACK_BYTES = 32 << 10
 
 def lower(
     module: ir.IRModule, target: CpuTarget, is_trusting: bool = False, *, in_chunks: bool = False
-) -> tvm.runtime.Module:
+) -> ir.IRModule:
     llvm = for_llvm(target)
     module = ir.IRModule({name: _unaligned(func) for name, func in module.functions.items()})
     module = tirx.transform.BindTarget(llvm.with_host(llvm))(module)
@@ -29,9 +28,7 @@ def lower(
     module = _pipeline()(module)
     if in_chunks:
         module = tirx.transform.Apply(lambda func: cut_into_chunks(func, target.threads))(module)
-    if is_trusting:
-        module = tirx.transform.SkipAssert()(module)
-    return tvm.get_global_func("target.build.llvm")(module, llvm)
+    return tirx.transform.SkipAssert()(module) if is_trusting else module
 
 
 @functools.cache

@@ -10,6 +10,8 @@ from metasched.errors import UsageError, unknown
 from metasched.ir.target import CpuTarget
 
 _BASELINE = {"x86_64": "x86-64", "aarch64": "generic"}
+# Ordering the accesses of one long block is quadratic, and took LLVM seconds for some programs.
+_LLVM_OPTIONS = ["-dag-maps-huge-region:uint=200"]
 
 
 def describe(arch: str | None, threads: int | None) -> CpuTarget:
@@ -40,7 +42,8 @@ def describe(arch: str | None, threads: int | None) -> CpuTarget:
 def for_llvm(target: CpuTarget) -> tvm.target.Target:
     masked = sorted(_features(target.machine, target.arch).difference(target.features))
     config = _config(target.machine, target.arch)
-    return tvm.target.Target({**config, "mattr": [f"-{name}" for name in masked]})
+    options = {"mattr": [f"-{name}" for name in masked], "cl-opt": _LLVM_OPTIONS}
+    return tvm.target.Target({**config, **options})
 
 
 def _machine_of(arch: str) -> str:

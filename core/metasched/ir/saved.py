@@ -3,7 +3,9 @@
 import json
 import re
 
+import tvm
 from tvm import ir, tirx
+from tvm_ffi.serialization import from_json_graph_str
 
 from metasched.errors import UsageError
 
@@ -15,10 +17,13 @@ _LOOP_PROGRAM_NODE = re.compile(
 
 def load_func(text: str) -> tirx.PrimFunc:
     """TVM's reader would make any object that it knows of, functions and modules included."""
-    for node in json.loads(text)["nodes"]:
+    saved = json.loads(text)
+    for node in saved["nodes"]:
         if not _LOOP_PROGRAM_NODE.fullmatch(node["type"]):
             raise UsageError(f"a saved program may not hold a {node['type']!r:.80}.")
-    func = ir.load_json(text)  # Never TVMScript: parsing that runs Python.
+    # Never TVMScript: parsing that runs Python. `load_json` upgrades, in five times the time.
+    is_current = saved.get("metadata") == {"tvm_version": tvm.__version__}
+    func = from_json_graph_str(text) if is_current else ir.load_json(text)
     if not isinstance(func, tirx.PrimFunc):
         raise UsageError(f"a saved program is a {type(func).__name__}, and no function.")
     return func

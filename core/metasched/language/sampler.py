@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from metasched.language.distributions import Distribution, V, Value
 
@@ -43,7 +43,7 @@ class Sampler:
         self._recipe = recipe
         self._rng = random.Random(recipe.seed)
         self.decisions: dict[str, Decision] = {}
-        self.defaults: dict[str, Value] = {}
+        self.distributions: dict[str, Distribution[Any]] = {}
 
     def decide(self, site: str, distribution: Distribution[V]) -> V:
         while site in self.decisions:  # A site inside a loop is reached more than once.
@@ -51,7 +51,7 @@ class Sampler:
         value = self._starting_value(site, distribution)
         if site in self._recipe.mutate:
             value = self._moved(value, distribution)
-        self.defaults[site] = distribution.default
+        self.distributions[site] = distribution
         is_default = value == distribution.default
         self.decisions[site] = Decision(site, value, is_default, len(distribution.support))
         return value

@@ -12,7 +12,7 @@ from metasched.ir.blocks import BlockInfo, analyse
 from metasched.ir.exprs import constant, find
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
-from metasched.language.distributions import Distribution, V, Value
+from metasched.language.distributions import Distribution, V
 from metasched.language.plan import Plan
 from metasched.language.primitives import Intrinsics, Primitives
 from metasched.language.recorder import Block, Loop
@@ -29,8 +29,8 @@ class Journal:
     """The primitives applied."""
     refusals: list[str]
     """The primitives refused, and why."""
-    sites: list[tuple[Decision, Value]]
-    """Each decision, with its site's default."""
+    sites: list[tuple[Decision, Distribution[Any]]]
+    """Each decision, with what it was drawn from."""
     claims: list[Block]
     reasons: list[str]
     """Those that rules gave for declining."""
@@ -64,7 +64,7 @@ class Schedule(Primitives):
 
     def journal(self) -> Journal:
         recorder, sampler = self._recorder, self._sampler
-        sites = [(d, sampler.defaults[site]) for site, d in sampler.decisions.items()]
+        sites = [(d, sampler.distributions[site]) for site, d in sampler.decisions.items()]
         refusals, reasons = list(recorder.refusals), list(self._reasons)
         return Journal(recorder.changes(), refusals, sites, list(self._plans), reasons)
 

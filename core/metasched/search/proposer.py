@@ -1,16 +1,23 @@
 """Drawing candidates from a space, in workers, since any rule may crash or hang."""
 
+import pickle
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from metasched.cost.features import extract
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload, fingerprint
+from metasched.language.distributions import Choice, Distribution, Tiling
 from metasched.language.sampler import Recipe
+from metasched.language.schedule import Schedule
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.deadline import Deadline
 from metasched.measure.pool import Limits, Pool
+from metasched.search.explored import Explored
 from metasched.space.space import Space
 
 SCHEDULING = Limits(seconds=10, on_error="rule")
@@ -18,7 +25,8 @@ SCHEDULING = Limits(seconds=10, on_error="rule")
 
 class Proposer:
     def __init__(self, space: Space, workload: Workload, target: Target, workers: Pool) -> None:
-        self._draw = partial(draw, space, workload, target)
+        self._task = space, workload, target
+        self._explored = Explored()
         self._workers = workers
         self.rejections: Counter[str] = Counter()
         """How often each reason for refusing a sample was given."""
@@ -29,8 +37,15 @@ class Proposer:
         self, recipes: Sequence[Recipe], deadline: Deadline
     ) -> dict[int, Candidate | Failure]:
         """By position, the outcomes that were ready before the deadline."""
-        draws = [partial(self._draw, recipe) for recipe in recipes]
-        return dict(sorted(self._workers.completed(draws, SCHEDULING, deadline)))
+        known = enumerate(map(self._explored.find, recipes))
+        outcomes: dict[int, Candidate | Failure] = {n: found for n, found in known if found}
+        new = [position for position in range(len(recipes)) if position not in outcomes]
+        jobs = [partial(_draw_pickled, self._pickled_task, recipes[position]) for position in new]
+        for number, drawn in self._workers.completed(jobs, SCHEDULING, deadline):
+            outcomes[new[number]] = drawn if isinstance(drawn, Failure) else drawn.candidate
+            if not isinstance(drawn, Failure) and drawn.distributions is not None:
+                self._explored.add(drawn.candidate, drawn.distributions)
+        return dict(sorted(outcomes.items()))
 
     def propose(self, recipes: Sequence[Recipe], deadline: Deadline) -> list[Candidate | None]:
         """A candidate for each recipe, or None. Why there was none is kept for the report."""
@@ -51,6 +66,10 @@ class Proposer:
         failures, self._failures = self._failures, []
         return failures
 
+    @cached_property
+    def _pickled_task(self) -> bytes:
+        return bytes(cloudpickle.dumps(self._task))
+
     def _note(self, failure: Failure) -> None:
         if failure.cause == "rejected":
             self.rejections[failure.detail] += 1
@@ -60,6 +79,24 @@ class Proposer:
 
 
 def draw(space: Space, workload: Workload, target: Target, recipe: Recipe) -> Candidate:
+    return _candidate(space.run(workload, target, recipe))
+
+
+class _Drawn(NamedTuple):
+    candidate: Candidate
+    distributions: dict[str, Distribution[Any]] | None
+    """By site. None if a rule brought a kind of its own, whose code must stay in the worker."""
+
+
+def _draw_pickled(task: bytes, recipe: Recipe) -> _Drawn:
+    space, workload, target = pickle.loads(task)
     sch = space.run(workload, target, recipe)
+    distributions = {decision.site: drawn_from for decision, drawn_from in sch.journal().sites}
+    are_plain = all(type(each) in (Choice, Tiling) for each in distributions.values())
+    return _Drawn(_candidate(sch), distributions if are_plain else None)
+
+
+def _candidate(sch: Schedule) -> Candidate:
     trace, func = sch.trace(), sch.func
-    return Candidate.of(trace, fingerprint(func), extract(workload, func, trace.decisions, target))
+    features = extract(sch.workload, func, trace.decisions, sch.target)
+    return Candidate.of(trace, fingerprint(func), features)

@@ -94,7 +94,7 @@ def _visit(turn: Turn, sch: Schedule) -> Visit:
         turn.phase,
         turn.block.name if turn.block else None,
         changes=after.changes[len(before.changes) :],
-        sites=after.sites[len(before.sites) :],
+        sites=[(d, source.default) for d, source in after.sites[len(before.sites) :]],
         has_claimed=len(after.claims) > len(before.claims),
         remark=remarks[-1] if remarks else _last_test(lines),
         refusal=refusal,

@@ -121,7 +121,7 @@ def test_kernels_are_not_timed_under_the_nannys_settings(plain):
 def test_the_scheduler_needs_no_metasched_and_workers_keep_nothing(plain):
     def kernels():
         # Path.glob would raise at a folder that the worker has just removed.
-        return glob.glob("metasched-*/*/*/*.so", root_dir=plain.folder)
+        return glob.glob("metasched-*/*/*/*.so", root_dir=plain.folder)  # noqa: PTH207
 
     held = []
     metasched.tune(
