@@ -71,6 +71,20 @@ def test_the_untuned_program_joins_a_final_that_turns_out_as_slow(study):
     assert favourite not in [trial.candidate.fingerprint for trial in study.best(99)]
 
 
+class Unlucky(Flaky):
+    """Only the kernel that the search timed at 2 us is as fast as it seemed."""
+
+    def race(self, workload, finalists, seconds):
+        return [2e-6 if each.decisions[-1].value == 2 else 3e-6 for each in finalists]
+
+
+def test_a_lucky_timing_keeps_no_faster_kernel_out_of_the_final(tmp_path):
+    workload = made_up.fill(tmp_path / "db", noises=[0])
+    with contextlib.closing(Store(tmp_path / "db")) as store:
+        study = store.study(workload, testing.processor(), "space")
+        assert hold_final(workload, study, Unlucky(), 0.1).latency == 2e-6
+
+
 def test_a_race_names_the_finalist_that_is_wrong():
     spaces = [space_of(Sabotage(faults=(fault,))) for fault in ("kernel-is-wrong", "none")]
     with metasched.open_session(SMALL, {}) as session:

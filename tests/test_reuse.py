@@ -1,6 +1,7 @@
 """Work that is remembered gives what doing it again would."""
 
 import json
+import math
 import random
 
 import pytest
@@ -58,6 +59,16 @@ def test_the_programs_remembered_are_few(monkeypatch):
     monkeypatch.setattr(explored, "_MAX_CANDIDATES", 2)
     proposer, pool, _ = proposer_of("matmul:m=4,n=4,k=4", dial)
     assert (turned_to(proposer, [0, 1, 0, 2, 2, 0]), pool.jobs) == ([0, 1, 0, 2, 2, 0], 4)
+
+
+def test_a_prior_that_cannot_be_drawn_from_is_still_the_rules_fault():
+    def unbounded(sch):
+        dial(sch, lambda values: Choice(values, [math.inf] * len(values)))
+
+    with metasched.open_session("matmul:m=4,n=4,k=4", {"space": unbounded}) as session:
+        proposer = session.proposer(session.program.tasks[0].workload)
+        assert proposer.propose([Recipe()], Deadline()) != [None]
+        assert proposer.attempt([Recipe(explore=1.0)], Deadline())[0].cause == "rule"
 
 
 class Homemade(Choice):

@@ -1,4 +1,4 @@
-"""The part of a space that has been drawn, kept so that no program is scheduled twice.
+"""The part of a space that has been drawn, kept so that the rules need not run again for it.
 
 Near a search's leaders, half of all recipes lead to a program that an earlier one led to.
 Following a recipe through the decisions already seen takes a hundredth of the time of the rules.
@@ -32,8 +32,11 @@ class Explored:
     def find(self, recipe: Recipe) -> Candidate | None:
         """What the rules would make of `recipe`, if they have made it before."""
         sampler, node = Sampler(recipe), self._trunk.get(None)
-        while isinstance(node, _Fork):
-            node = node.branches.get(sampler.decide(node.site, node.distribution))
+        try:
+            while isinstance(node, _Fork):
+                node = node.branches.get(sampler.decide(node.site, node.distribution))
+        except Exception:  # A bad weight, say. The rules will meet it too, and be named for it.
+            return None
         return node
 
     def add(self, candidate: Candidate, distributions: Mapping[str, Distribution[Any]]) -> None:

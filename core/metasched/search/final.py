@@ -46,15 +46,16 @@ def hold_final(workload: Workload, study: Study, measurer: Measurer, seconds: fl
     final = race([trial for trial in entrants if trial.latency <= _CLOSE * fastest])
     if _NOISY * fastest < _least(final) < math.inf:
         final = _quieter(final, race(final))  # Something else had the processor. That seldom lasts.
-    if _CLOSE * fastest < entrants[-1].latency <= _CLOSE * _least(final) < math.inf:
-        # The untuned program was left out for timings that did not hold up.
+    bar = _CLOSE * _least(final)
+    if late := [trial for trial in entrants if _CLOSE * fastest < trial.latency <= bar < math.inf]:
+        # They were left out for a timing that did not hold up.
         failed = [trial for trial in final if trial.latency == math.inf]
-        final = failed + race([t for t in final if t.latency < math.inf] + entrants[-1:])
-    if is_untuned_in := final[-1].candidate is UNTUNED:
-        untuned = final[-1].outcome
+        final = failed + race([trial for trial in final if trial.latency < math.inf] + late)
+    outcomes = {trial.candidate: trial.outcome for trial in final}
+    untuned = outcomes.get(UNTUNED, untuned)
     winner = min(final, key=lambda trial: trial.latency)
     if isinstance(winner.outcome, Failure):
-        if is_untuned_in:
+        if UNTUNED in outcomes:
             raise MetaschedError(f"even the untuned program failed. {untuned}")
         study.revise(final)  # They passed once and not twice: on to the next best.
         return hold_final(workload, study, measurer, seconds)

@@ -1,0 +1,44 @@
+"""Whether the latency that `tune` reports is biased, apart from the host's swings.
+
+python benchmarks/reported.py
+"""
+
+import multiprocessing
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import metasched
+from versus_stock import CASES, latency_of, random_constants
+
+ROUNDS, FINAL_SECONDS = 11, 0.3
+
+
+def shares(spec: str, constants: tuple[str, ...], folder: Path) -> list[float]:
+    """A final's timing over a fresh process's, round after round, in rising order."""
+    from metasched.driver.rematch import rematch
+
+    result = metasched.tune(spec, constants=constants, trials=16, output=folder, db=folder / "db")
+    found = []
+    with metasched.open_session(spec, {"constants": constants}) as session:
+        weights = random_constants(session.program.tasks[0].workload)
+        for _ in range(ROUNDS):
+            [final] = rematch(session, result.traces, FINAL_SECONDS)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                found.append(final / fresh.submit(latency_of, folder, weights).result())
+    return sorted(found)
+
+
+def main() -> None:
+    print("| | median | least | most |\n|---|--:|--:|--:|")
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            found = shares(*case, Path(folder))
+        cells = " | ".join(f"{x:.2f}" for x in (statistics.median(found), found[0], found[-1]))
+        print(f"| {name} | {cells} |", flush=True)
+    print("\ngoal: a median from 0.9 to 1.1")
+
+
+if __name__ == "__main__":
+    main()
