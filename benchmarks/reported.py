@@ -3,14 +3,12 @@
 python benchmarks/reported.py
 """
 
-import multiprocessing
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import metasched
-from versus_stock import CASES, latency_of, random_constants
+from versus_stock import CASES, fresh_latency, random_constants
 
 ROUNDS, FINAL_SECONDS = 11, 0.3
 
@@ -25,8 +23,7 @@ def shares(spec: str, constants: tuple[str, ...], folder: Path) -> list[float]:
         weights = random_constants(session.program.tasks[0].workload)
         for _ in range(ROUNDS):
             [final] = rematch(session, result.traces, FINAL_SECONDS)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                found.append(final / fresh.submit(latency_of, folder, weights).result())
+            found.append(final / fresh_latency(folder, weights))
     return sorted(found)
 
 

@@ -103,9 +103,7 @@ def tune_ours(workload: "metasched.Workload", folder: Path, seconds: float, seed
     with contextlib.closing(sqlite3.connect(folder / "records.db")) as store:
         query = "SELECT (count(*) - 1) / (max(created) - min(created)) FROM trials"
         [(run.rate,)] = store.execute(f"{query} WHERE fingerprint != 'untuned'")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        latency = fresh.submit(latency_of, folder, constants).result()
-    run.reported_share = report["latency_s"] / latency
+    run.reported_share = report["latency_s"] / fresh_latency(folder, constants)
     return run
 
 
@@ -116,6 +114,11 @@ def random_input(argument: "metasched.Argument") -> np.ndarray:
 
 def random_constants(workload: "metasched.Workload") -> dict[str, np.ndarray]:
     return {a.name: random_input(a) for a in workload.arguments if a.kind == "constant"}
+
+
+def fresh_latency(folder: Path, constants: dict[str, np.ndarray]) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(latency_of, folder, constants).result()
 
 
 def latency_of(folder: Path, constants: dict[str, np.ndarray]) -> float:

@@ -21,7 +21,7 @@ def fill(db, workload="matmul:m=8,n=8,k=8", noises=range(8), failure="wrong by a
             for noise in noises:
                 for size in (8, 4, 2, 1):
                     recipe = Recipe(pinned={"schedule/noise": noise, "schedule/size": size})
-                    candidate = draw(space, subject, testing.processor(), recipe)
+                    candidate = draw(space, subject, testing.processor(), recipe).candidate
                     study.add(Trial(candidate, (size + noise / 100) * 1e-6))
             study.add(Trial(None, Failure("rule", "Traceback:\n  KeyError: 'typo'")))
             study.add(Trial(None, Failure("wrong", failure)))

@@ -36,11 +36,11 @@ def proposer_of(spec, space):
 @pytest.mark.parametrize("spec", ["matmul:m=12,n=20,k=8", "softmax:m=8,n=64"])
 def test_a_recipe_that_leads_to_a_known_program_gives_it_without_running_the_rules(spec):
     proposer, pool, task = proposer_of(spec, "cpu")
-    rng, parent, count = random.Random(0), draw(*task, Recipe()), 60
+    rng, parent, count = random.Random(0), draw(*task, Recipe()).candidate, 60
     for seed in range(count):
         site = rng.choice([d.site for d in parent.decisions if d.choices > 1])
         recipe = Recipe(seed, parent.departures(), 0.02, frozenset([site]), wide=seed % 5 == 0)
-        [given], fresh = proposer.propose([recipe], Deadline()), draw(*task, recipe)
+        [given], fresh = proposer.propose([recipe], Deadline()), draw(*task, recipe).candidate
         assert (given.fingerprint, given.decisions) == (fresh.fingerprint, fresh.decisions)
         parent = given if seed == count // 2 else parent
     assert pool.jobs < count

@@ -175,7 +175,8 @@ def test_the_model_learns_what_loop_features_say():
     space, target = testing.load_space("cpu"), testing.processor()
     workload = testing.workload("matmul:m=128,n=128,k=128")
     drawn = [
-        draw(space, workload, target, metasched.Recipe(s, explore=1, wide=True)) for s in range(90)
+        draw(space, workload, target, metasched.Recipe(s, explore=1, wide=True)).candidate
+        for s in range(90)
     ]
     speeds = np.array([math.prod(candidate.decisions[1].value) for candidate in drawn], float)
     model = BoostedTrees()

@@ -20,7 +20,7 @@ def store():
 @pytest.fixture(scope="module")
 def candidates():
     setup = testing.load_space("cpu"), testing.workload(SMALL), testing.processor()
-    return [draw(*setup, Recipe(seed, explore=1)) for seed in range(3)]
+    return [draw(*setup, Recipe(seed, explore=1)).candidate for seed in range(3)]
 
 
 def test_trials_come_back_as_they_went_in(store, candidates):

@@ -22,7 +22,7 @@ READERS = [["records"], ["records", "export"], ["report"], ["show"], ["show", "-
 def plant(schedule, space="theirs"):
     """Store what `schedule` makes as the fastest record there could be."""
     workload, target = testing.workload(SMALL), testing.target()
-    candidate = draw(testing.load_space(schedule), workload, target, Recipe())
+    candidate = draw(testing.load_space(schedule), workload, target, Recipe()).candidate
     with contextlib.closing(Store()) as store:
         store.study(workload, target, space).add(Trial(candidate, 1e-12))
     return candidate

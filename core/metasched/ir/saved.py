@@ -21,7 +21,7 @@ def load_func(text: str) -> tirx.PrimFunc:
     for node in saved["nodes"]:
         if not _LOOP_PROGRAM_NODE.fullmatch(node["type"]):
             raise UsageError(f"a saved program may not hold a {node['type']!r:.80}.")
-    # Never TVMScript: parsing that runs Python. `load_json` upgrades, in five times the time.
+    # Never TVMScript: parsing that runs Python. `load_json` upgrades it first, which is slow.
     is_current = saved.get("metadata") == {"tvm_version": tvm.__version__}
     func = from_json_graph_str(text) if is_current else ir.load_json(text)
     if not isinstance(func, tirx.PrimFunc):

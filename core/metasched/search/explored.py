@@ -1,7 +1,6 @@
 """The part of a space that has been drawn, kept so that the rules need not run again for it.
 
 Near a search's leaders, half of all recipes lead to a program that an earlier one led to.
-Following a recipe through the decisions already seen takes a hundredth of the time of the rules.
 """
 
 from collections.abc import Mapping

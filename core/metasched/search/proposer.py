@@ -13,7 +13,6 @@ from metasched.ir.target import Target
 from metasched.ir.workload import Workload, fingerprint
 from metasched.language.distributions import Choice, Distribution, Tiling
 from metasched.language.sampler import Recipe
-from metasched.language.schedule import Schedule
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.deadline import Deadline
 from metasched.measure.pool import Limits, Pool
@@ -78,25 +77,22 @@ class Proposer:
             self._failures.append(failure)
 
 
-def draw(space: Space, workload: Workload, target: Target, recipe: Recipe) -> Candidate:
-    return _candidate(space.run(workload, target, recipe))
-
-
-class _Drawn(NamedTuple):
+class Drawn(NamedTuple):
     candidate: Candidate
     distributions: dict[str, Distribution[Any]] | None
     """By site. None if a rule brought a kind of its own, whose code must stay in the worker."""
 
 
-def _draw_pickled(task: bytes, recipe: Recipe) -> _Drawn:
-    space, workload, target = pickle.loads(task)
+def draw(space: Space, workload: Workload, target: Target, recipe: Recipe) -> Drawn:
     sch = space.run(workload, target, recipe)
+    trace, func = sch.trace(), sch.func
+    features = extract(workload, func, trace.decisions, target)
+    candidate = Candidate.of(trace, fingerprint(func), features)
     distributions = {decision.site: drawn_from for decision, drawn_from in sch.journal().sites}
     are_plain = all(type(each) in (Choice, Tiling) for each in distributions.values())
-    return _Drawn(_candidate(sch), distributions if are_plain else None)
+    return Drawn(candidate, distributions if are_plain else None)
 
 
-def _candidate(sch: Schedule) -> Candidate:
-    trace, func = sch.trace(), sch.func
-    features = extract(sch.workload, func, trace.decisions, sch.target)
-    return Candidate.of(trace, fingerprint(func), features)
+def _draw_pickled(task: bytes, recipe: Recipe) -> Drawn:
+    space, workload, target = pickle.loads(task)
+    return draw(space, workload, target, recipe)
