@@ -2,14 +2,17 @@ version: 1
 name: cuda
 description: Tiles in shared memory and registers, and reductions across threads, for NVIDIA GPUs.
 target: cuda
-requires: [inline, reduce, tile, cuda]
+requires: [conv, inline, reduce, tile, cuda]
 rules:
+  - use: skip-zeros
+  - use: split-reduction
   - use: auto-inline
   - use: cross-thread-reduction
   - use: gpu-tiling
   - use: fuse-epilogue
   - use: cache-write
   - use: stage-shared
+  - use: fetch-ahead
   - use: bind-threads
   - use: gpu-unroll
   - use: gpu-limits

@@ -48,6 +48,11 @@ class CpuExecutable(Executable):
         fixed = map(_tensor, (*kept, *self.pack(constants)))
         return functools.partial(self._run, *fixed)
 
+    def cold_timer(
+        self, run: Callable[..., object], values: Sequence[Any]
+    ) -> Callable[[int], float]:
+        return (super().cold_timer if self._signature.packed else self.timer)(run, values)
+
     def evict(self, run: Callable[..., object]) -> None:
         assert isinstance(run, functools.partial)
         self._evict(*run.args[len(self._run.args) + len(self._signature.kept) :])

@@ -63,5 +63,20 @@ class Executable(ABC):
 
         return time_calls
 
+    def cold_timer(
+        self, run: Callable[..., object], values: Sequence[Any]
+    ) -> Callable[[int], float]:
+        """As `timer`, with the constants out of the caches at each call, as a model's weights are."""
+        timer = self.timer(run, values)
+
+        def time_calls(calls: int) -> float:
+            seconds = 0.0
+            for _ in range(calls):
+                self.evict(run)
+                seconds += timer(1)
+            return seconds
+
+        return time_calls
+
     def evict(self, run: Callable[..., object]) -> None:  # noqa: B027
         """Push the constants that `run` has packed out of the caches, where that can be done."""

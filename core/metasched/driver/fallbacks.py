@@ -1,5 +1,6 @@
 """The kernels that an export tries for a task: its records, its defaults, the untuned program."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -35,12 +36,20 @@ def fallbacks(
             yield Fallback("records", candidate, record.latency)
         else:
             warnings.append(f"passed over a record of {workload.name}: {FOREIGN.detail}.")
-    default = proposer.attempt([Recipe()], Deadline())[0]
-    if isinstance(default, Failure):
-        warnings.append(f"passed over the defaults of {workload.name}: {default}")
-    else:
-        yield Fallback("defaults", default)
+    last: Candidate | Failure | None = None
+    for fallback in itertools.count():
+        default = proposer.attempt([Recipe(fallback=fallback)], Deadline())[0]
+        if _identity(default) == _identity(last):  # No site has a further fallback.
+            break
+        if isinstance(last := default, Failure):
+            warnings.append(f"passed over the defaults of {workload.name}: {default}")
+        else:
+            yield Fallback("defaults", last)
     yield Fallback("untuned", UNTUNED)
+
+
+def _identity(outcome: Candidate | Failure | None) -> str:
+    return outcome.fingerprint if isinstance(outcome, Candidate) else str(outcome)
 
 
 def best_kernel(session: Session, store: Store, workload: Workload) -> Fallback:

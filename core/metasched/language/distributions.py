@@ -20,6 +20,8 @@ class Distribution(ABC, Generic[V]):
 
     support: Sequence[V]
     default: V
+    fallbacks: Sequence[V] = ()
+    """What an export tries, in order, if the default's program fails its check."""
 
     @abstractmethod
     def weight(self, value: V) -> float:
@@ -65,8 +67,9 @@ class Choice(Distribution[V]):
         weights: Iterable[float] | None = None,
         *,
         default: V | None = None,
+        fallbacks: Sequence[V] = (),
     ) -> None:
-        self.support = list(values)
+        self.support, self.fallbacks = list(values), fallbacks
         if not self.support:
             raise ValueError("a choice needs at least one value")
         prior = [1.0] * len(self.support) if weights is None else weights

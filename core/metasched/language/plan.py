@@ -43,6 +43,8 @@ class Plan:
     """Whether the block now writes to a private buffer under its OUTPUT loop."""
     intrinsic: str | None = None
     """The intrinsic that will replace the lanes. It reads memory, so nothing may be inlined."""
+    intrinsic_threads: int | None = None
+    """On a GPU, how many threads carry it out together, along `threadIdx.x`. By default a warp."""
     staged: list[Block] = field(default_factory=list)
     """Copies of operands that a rule has made and placed. Other rules leave them where they are."""
     roles: defaultdict[Role, list[Loop]] = field(default_factory=lambda: defaultdict(list))

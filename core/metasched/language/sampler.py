@@ -34,6 +34,8 @@ class Recipe:
     """Ignore priors: every legal value is equally likely."""
     step: int | None = None
     """Which neighbour those sites move to, counted from the likeliest. By default, one is drawn."""
+    fallback: int = 0
+    """In place of its default, a site takes this one of its fallbacks, from 1, or its last."""
 
 
 class Sampler:
@@ -64,7 +66,7 @@ class Sampler:
             nearest = distribution.nearest(recipe.pinned[site])
             return distribution.draw(self._rng, nearest, uniform=recipe.wide)
         if self._rng.random() >= recipe.explore:
-            return distribution.default
+            return [distribution.default, *distribution.fallbacks[: recipe.fallback]][-1]
         return distribution.draw(self._rng, distribution.support, uniform=recipe.wide)
 
     def _moved(self, value: V, distribution: Distribution[V]) -> V:

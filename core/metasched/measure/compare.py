@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 from metasched.errors import WrongResult
 from metasched.ir.exprs import constant, find
@@ -36,14 +36,14 @@ class Tolerance:
             for block in reversed(find(func.body, s_tir.SBlock))
             for store in find(block.body, tirx.BufferStore)
         }
-        relative, coarsest = 0.0, 2.0**-52
-        for store, length in lengths.items():
-            dtype = np.dtype(str(store.buffer.dtype))
-            if dtype.kind not in "iub":
-                epsilon = float(ml_dtypes.finfo(dtype).eps)
-                # Rounding errors add like a random walk, until a long sum starts to drop terms.
-                relative += epsilon * (4 * math.sqrt(length) + length / 64)
-                coarsest = max(coarsest, epsilon)
+        inputs = set(func.params).difference(store.buffer for store in lengths)
+        roundings = [(_epsilon(store.buffer.dtype), n) for store, n in lengths.items()]
+        for store in lengths:  # A stage may round to a narrower type than it stores.
+            if (narrowest := _narrowest(store.value, inputs)) > _epsilon(store.buffer.dtype):
+                roundings.append((narrowest, 1))
+        # Rounding errors add like a random walk, until a long sum starts to drop terms.
+        relative = sum(epsilon * (4 * math.sqrt(n) + n / 64) for epsilon, n in roundings)
+        coarsest = max([2.0**-52, *(epsilon for epsilon, _ in roundings)])
         return cls(min(relative, _MOST_ERROR), exact_below=0.5 / coarsest)
 
 
@@ -103,6 +103,22 @@ class Expectation:
         if wrong.any():
             wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
         return wrong
+
+
+def _epsilon(dtype: object) -> float:
+    """0 for a type that is exact."""
+    return float(ml_dtypes.finfo(str(dtype)).eps) if "float" in str(dtype) else 0.0
+
+
+def _narrowest(value: ir.Expr, inputs: set[ir.Var]) -> float:
+    """The epsilon of its coarsest rounding. An input itself is rounded alike by every kernel."""
+
+    def is_input(node: ir.Expr) -> bool:
+        return isinstance(node, ir.TensorLoad) and node.source in inputs
+
+    casts = (x for x in find(value, tirx.Cast) if not is_input(x.value))
+    nodes = (*casts, *find(value, (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div)))
+    return max((_epsilon(node.ty) for node in nodes), default=0.0)
 
 
 def _widened(array: Array) -> Array:

@@ -135,9 +135,9 @@ def _checked_timer(
     for fixture in timed:
         with fixture.checking(built):
             run, arguments = bind(executable, built.signature, fixture.values)
-            timer = executable.timer(run, arguments)
-            if workload.is_cold and built.signature.packed:
-                timer = functools.partial(_cold_calls, executable, run, timer)
+            timer = (executable.cold_timer if workload.is_cold else executable.timer)(
+                run, arguments
+            )
             timers.append(timer)
             firsts.append(timer(1))
     return functools.partial(_mean_calls, timers), statistics.fmean(firsts), timed
@@ -145,16 +145,6 @@ def _checked_timer(
 
 def _mean_calls(timers: Sequence[Timer], calls: int) -> float:
     return statistics.fmean(timer(calls) for timer in timers)
-
-
-def _cold_calls(
-    executable: Executable, run: Callable[..., object], timer: Timer, calls: int
-) -> float:
-    seconds = 0.0
-    for _ in range(calls):
-        executable.evict(run)
-        seconds += timer(1)
-    return seconds
 
 
 @functools.lru_cache(maxsize=1)

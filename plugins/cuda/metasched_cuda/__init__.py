@@ -9,6 +9,7 @@ from metasched.rules import Rule
 from .backend import CudaBackend
 from .binding import BindThreads
 from .bundle.command import bundle
+from .fetch_ahead import FetchAhead
 from .limits import GpuLimits
 from .unroll import GpuUnroll
 
@@ -17,7 +18,7 @@ METASCHED_API = 1
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [BindThreads, GpuUnroll, GpuLimits]
+    return [FetchAhead, BindThreads, GpuUnroll, GpuLimits]
 
 
 @hookimpl

@@ -39,6 +39,7 @@ class CudaBackend(Backend):
         if arch is not None:
             arch, _, name = arch.partition("@")
             arch = re.sub(r"^(sm)?[-_ ]?(?=\d)", "sm_", arch.lower().replace(".", ""))
+            arch = re.sub(r"(?<=\d)a$", "", arch)  # A kernel gets that letter if it needs it.
             return describe(
                 arch, name or (gpu.name if gpu and gpu.arch == arch else UNNAMED_DEVICE)
             )
@@ -109,11 +110,10 @@ def _compile(program: Program, target: CudaTarget, folder: Path) -> None:
     (folder / SOURCE).write_text(source)
     try:
         if target.is_emulated:
-            emulator.compile_library(source, target.arch, folder / LIBRARY)
+            emulator.compile_library(source, program.arch, folder / LIBRARY)
         else:
-            require_fit(
-                program, nvcc.compile_library(source, target.arch, folder / LIBRARY), target
-            )
+            resources = nvcc.compile_library(source, program.arch, folder / LIBRARY)
+            require_fit(program, resources, target)
     except CompileError as error:
         raise MetaschedError(str(error)) from None
 

@@ -5,24 +5,39 @@ import math
 from tvm import ir, tirx
 
 from metasched.backends import size_params
-from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, find
+from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, divisors, find
 
+from .on_chip.vectors import VECTORS
+
+_VECTOR_BYTES = 16
+_BUSY_THREADS = 256  # For each multiprocessor.
 _THREADS = {32: 1, 64: 2, 128: 4, 256: 6, 512: 2, 1024: 1}
 
 
 class BindThreads(Rule):
-    """Give a block that no rule has bound a kernel of its own, with a thread for each result."""
+    """Give a block that no rule has bound a kernel of its own, with a thread for each result.
+
+    Where an elementwise block has results to spare, a thread takes a vector of them.
+    """
 
     name = "bind-threads"
     takes_open_sizes = True
 
     def finish(self, sch: Schedule, block: Block) -> None:
         loops = sch.loops(block)
-        if not isinstance(sch.target, GpuTarget) or any(map(is_bound, loops)):
+        if not isinstance(sch.target, GpuTarget):
+            return
+        if any(map(is_bound, loops)):
+            _store_in_vectors(sch, block, loops[-1])
             return
         independent = _independent_loops(sch, block) or [
             sch.add_unit_loop(loops[0] if loops else block)
         ]
+        if len(widths := _widths(sch, block, math.prod(map(sch.extent, independent)))) > 1:
+            lanes = sch.sample("lanes", Choice(widths, widths.values()))
+            if lanes > 1:
+                independent[-1], vector = sch.split(independent[-1], [None, lanes])
+                sch.annotate(vector, VECTORS, 1)
         results = math.prod(map(sch.extent, independent))
         if any(loop.extent is None for loop in independent):
             results = max(results, sch.target.warp_size)  # Other calls may have far more.
@@ -35,6 +50,35 @@ class BindThreads(Rule):
 
 def is_bound(loop: Loop) -> bool:
     return bool(loop.node.kind == tirx.ForKind.THREAD_BINDING)
+
+
+def _store_in_vectors(sch: Schedule, block: Block, loop: Loop) -> None:
+    """For a block that finishes a thread's own tile of results."""
+    info = sch.info(block)
+    if not info or info.is_reduction or info.write.buffer.scope() != "global":
+        return
+    is_plain = loop.is_serial and loop in sch.own_loops(block) and not loop.node.annotations
+    if is_plain and loop.extent in divisors(_VECTOR_BYTES)[1:]:
+        sch.annotate(loop, VECTORS, 1)
+
+
+def _widths(sch: Schedule, block: Block, results: int) -> dict[int, float]:
+    """A weight for each number of neighbouring results that one thread could store at once."""
+    info = sch.info(block)
+    if not info or info.is_reduction or not (loops := sch.axis_loops(block)):
+        return {}
+    last = len(info.axes) - 1
+    if (
+        loops[last] != sch.loops(block)[-1]
+        or info.axes[last].is_open
+        or info.write.stride(last) != 1
+    ):
+        return {}
+    assert isinstance(sch.target, GpuTarget)
+    runs = [info.write, *(read for read in info.reads if read.stride(last) == 1)]
+    widest = math.gcd(_VECTOR_BYTES // min(run.itemsize for run in runs), info.axes[last].extent)
+    ideal = min(max(results / (sch.target.multiprocessors * _BUSY_THREADS), 1), widest)
+    return {n: min(n / ideal, ideal / n) ** 2 for n in divisors(widest)}
 
 
 def _is_rectangular(sch: Schedule, loop: Loop) -> bool:

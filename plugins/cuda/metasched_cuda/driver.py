@@ -1,4 +1,4 @@
-"""Asking the CUDA driver about the GPU. This has met only a mock of the driver.
+"""Asking the CUDA driver about the GPU.
 
 Run as a script, it describes the first GPU as JSON. A process that has initialised CUDA cannot hand
 the GPU to its forks, so `local_gpu` asks in a process of its own.

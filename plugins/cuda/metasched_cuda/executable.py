@@ -1,5 +1,6 @@
 """A built CUDA program. A call copies only those arrays that are in host memory."""
 
+import collections
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,9 @@ from metasched.backends import Argument, Executable, Signature
 from .arrays import Borrowed, GpuArray, on_host
 from .calling import GpuKernel
 from .library import DeviceBuffer, Library
+
+_BEYOND_L2_BYTES = 128 << 20
+_MOST_COPIES = 127
 
 _Copy = tuple[Argument, Array, DeviceBuffer]
 """An argument in host memory, and on the device."""
@@ -79,12 +83,30 @@ class CudaExecutable(Executable):
         return array.buffer
 
     def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
-        """Times with CUDA events, which leaves the copies out."""
+        """Times on the device, which leaves the copies out."""
         assert isinstance(run, _Run)
+        return self._timer(run, values, [run.constants])
+
+    def cold_timer(
+        self, run: Callable[..., object], values: Sequence[Any]
+    ) -> Callable[[int], float]:
+        """The calls take turns over copies of the constants, too many for the L2 to hold."""
+        assert isinstance(run, _Run)
+        nbytes = max(1, sum(buffer.nbytes for buffer in run.constants))
+        copies = range(min(_MOST_COPIES, _BEYOND_L2_BYTES // nbytes))
+        duplicates = ([*map(self.library.duplicate, run.constants)] for _ in copies)
+        return self._timer(run, values, [run.constants, *duplicates])
+
+    def _timer(
+        self, run: "_Run", values: Sequence[Any], constants: list[list[DeviceBuffer]]
+    ) -> Callable[[int], float]:
         arguments, copies = run.upload(values)
+        turns = collections.deque([*own, *arguments[len(own) :]] for own in constants)
 
         def time_calls(calls: int) -> float:
-            seconds = calls * self.library.time(self.function, arguments, calls)
+            first, *others = turns
+            seconds = calls * self.library.time(self.function, first, calls, others)
+            turns.rotate(-calls)
             run.download(copies)  # What the timed calls wrote is checked too.
             return seconds
 
@@ -132,7 +154,7 @@ class _Run:
         self._function = executable.function
         self._owner = executable.owner
         self._library = executable.library
-        self._constants = constants
+        self.constants = constants
         self._watched = watched
         self._unchecked: list[_Copy] = []
         self._arguments = (*executable.signature.inputs, *executable.signature.outputs)
@@ -151,7 +173,7 @@ class _Run:
         """What the function takes, and the outputs to `download` after it."""
         pairs = list(zip(self._arguments, values, strict=True))
         sizes = {argument.name: value for argument, value in pairs if argument.is_size}
-        on_device: list[DeviceBuffer | float] = [*self._constants]
+        on_device: list[DeviceBuffer | float] = [*self.constants]
         copies: list[_Copy] = []
         for position, (argument, value) in enumerate(pairs):
             if argument.is_scalar or isinstance(value, DeviceBuffer):

@@ -1,7 +1,6 @@
 """Render a Program as one self-contained .cu file: its kernels, and the C API of host.cu.in.
 
 nvcc compiles that API and the emulator runs it, all but the timing and the streams.
-None of it has run on a GPU.
 """
 
 import functools
@@ -11,7 +10,8 @@ from string import Template
 
 from metasched_runtime.sizes import Extent, as_tree, from_tree, maximum
 
-from .program import Function, Launch, Program, Workspace
+from .nvcc import architecture_flag
+from .program import Function, Launch, Program, TensorMap, Workspace
 
 _IN_CPP = {
     "+": "({} + {})".format,
@@ -24,10 +24,13 @@ _IN_CPP = {
 
 def render(program: Program) -> str:
     """Return source that nvcc compiles with no include path, and that `Library` can drive."""
-    template = Template(resources.files(__package__).joinpath("host.cu.in").read_text())
+    has_maps = any(launch.tensor_maps for f in program.functions for launch in f.launches)
     signatures = {f.name: list(map(vars, f.parameters)) for f in program.functions}
-    return template.substitute(
+    return Template(_text("host.cu.in")).substitute(
         arch=program.arch,
+        flag=architecture_flag(program.arch),
+        overlaps=int(program.overlaps_launches),
+        tensor_maps=_text("tensor_maps.cu.in") if has_maps else "",
         kernels=program.kernel_source.strip(),
         workspace_count=max(1, *(len(function.workspaces) for function in program.functions)),
         functions="\n".join(_HostCode(function).text() for function in program.functions),
@@ -35,6 +38,10 @@ def render(program: Program) -> str:
         # ASCII JSON, quoted as a JSON string, is also a C string literal.
         signatures=json.dumps(json.dumps(signatures, default=str)),
     )
+
+
+def _text(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
 
 
 class _HostCode:
@@ -89,11 +96,21 @@ class _HostCode:
     def _launch(self, launch: Launch) -> str:
         test = "" if launch.condition == 0 else f"if ({self._value(launch.condition)} >= 0) "
         grid = ", ".join(map(self._value, launch.grid))
-        arguments = "".join(f", &{self._slots[index]}" for index in launch.arguments)
-        return (
-            f'{test}TRY(launch("{launch.kernel}", {launch.kernel}, Grid{{{grid}}}, '
-            f"dim3{launch.block}, {launch.dynamic_shared_bytes}{arguments}));"
+        arguments, lines = [self._slots[index] for index in launch.arguments], []
+        for each in launch.tensor_maps:
+            name = f"map{each.argument}"
+            lines += [f"CUtensorMap {name};", self._describe(name, arguments[each.argument], each)]
+            arguments[each.argument] = name
+        lines.append(
+            f'TRY(launch("{launch.kernel}", {launch.kernel}, Grid{{{grid}}}, dim3{launch.block}, '
+            f"{', '.join([str(launch.dynamic_shared_bytes), *arguments])}));"
         )
+        return test + (lines[0] if len(lines) == 1 else "\n    ".join(["{", *lines]) + "\n  }")
+
+    def _describe(self, name: str, tensor: str, described: TensorMap) -> str:
+        dims = zip(map(self._value, described.shape), described.box, described.steps, strict=True)
+        listed = ", ".join(f"{{{size}, {box}, {step}}}" for size, box, step in dims)
+        return f"TRY(describe({name}, (void*){tensor}, {described.itemsize}, {{{listed}}}));"
 
     def _value(self, extent: Extent) -> str:
         return str(from_tree(as_tree(extent), self._sizes.__getitem__, _IN_CPP))

@@ -1,7 +1,7 @@
 """Call a compiled program through its C API.
 
 This file imports only the standard library, so that it can be copied to a machine that has
-nothing but Python and nvcc. It has driven the emulator, and has not yet run on a GPU.
+nothing but Python and nvcc.
 """
 
 from __future__ import annotations
@@ -83,7 +83,9 @@ class Library:
             self._dll: ctypes.CDLL | None = ctypes.CDLL(os.fspath(shutil.copy(path, directory)))
         self._buffers: set[DeviceBuffer] = set()
         #: Whether it has `enqueue` and `set_up`, which those that release 0.1 built do not.
-        self.has_streams = hasattr(self._dll, "metasched_enqueue")
+        self.has_streams = self._has("enqueue")
+        #: Such as "sm_90a". None for a library that is too old to say.
+        self.arch = self._text("architecture") if self._has("architecture") else None
         #: For each function, its parameters' name, dtype, shape (None for a scalar) and nbytes.
         #: What depends on an open size is text, and is the caller's to get right.
         self.signatures: dict[str, list[dict[str, Any]]] = json.loads(self._text("signatures"))
@@ -148,6 +150,13 @@ class Library:
         self._invoke("copy_to_device", c_void_p(buffer.address), host, c_size_t(buffer.nbytes))
         return buffer
 
+    def duplicate(self, buffer: DeviceBuffer) -> DeviceBuffer:
+        """Copy a device buffer into a new one."""
+        copy = self.allocate(buffer.nbytes)
+        addresses = c_void_p(copy.address), c_void_p(buffer.address)
+        self._invoke("copy_on_device", *addresses, c_size_t(buffer.nbytes))
+        return copy
+
     def download(self, buffer: DeviceBuffer, into: Any) -> None:
         """Copy a device buffer into writable host memory of the same size."""
         host = _array_over(_bytes_of(into, buffer))
@@ -164,13 +173,24 @@ class Library:
         packed = self._pack(function, arguments)
         self._invoke("enqueue", function.encode(), packed, c_void_p(stream), device, stream=stream)
 
-    def time(self, function: str, arguments: Sequence[DeviceBuffer | float], runs: int) -> float:
-        """Return the mean seconds of `runs` calls in a row. Call the function first to warm up."""
+    def time(
+        self,
+        function: str,
+        arguments: Sequence[DeviceBuffer | float],
+        runs: int,
+        others: Sequence[Sequence[DeviceBuffer | float]] = (),
+    ) -> float:
+        """Return the mean seconds of `runs` calls in a row. Call the function first to warm up.
+
+        The calls take turns over `arguments` and the `others`.
+        """
         if runs < 1:
             raise ValueError(f"runs must be at least 1, got {runs}")
         milliseconds = c_float()
-        packed = self._pack(function, arguments)
-        self._invoke("time", function.encode(), packed, c_int(runs), byref(milliseconds))
+        packed = [self._pack(function, each) for each in (arguments, *others)[:runs]]
+        lists = (c_void_p * len(packed))(*map(ctypes.addressof, packed))
+        name = function.encode()
+        self._invoke("time_in_turns", name, lists, len(lists), runs, byref(milliseconds))
         return milliseconds.value / 1000 / runs
 
     def _pack(self, function: str, arguments: Sequence[DeviceBuffer | float]) -> Any:
@@ -180,6 +200,9 @@ class Library:
         if len(arguments) != len(parameters):
             raise TypeError(f"{function} takes {len(parameters)} arguments, got {len(arguments)}")
         return (c_uint64 * len(parameters))(*map(_slot, parameters, arguments))
+
+    def _has(self, name: str) -> bool:
+        return hasattr(self._dll, f"metasched_{name}")
 
     def _symbol(self, name: str) -> Any:
         if self._dll is None:

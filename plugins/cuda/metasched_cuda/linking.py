@@ -28,7 +28,7 @@ def link(kernels: Sequence[Staged], entries: Sequence[Entry], arch: str) -> Prog
         _function(entry_name(number), entry, tasks.functions)
         for number, entry in enumerate(entries)
     )
-    return Program(arch, tasks.kernel_source, tuple(functions))
+    return dataclasses.replace(tasks, functions=tuple(functions))
 
 
 def _function(name: str, entry: Entry, tasks: Sequence[Function]) -> Function:
@@ -72,4 +72,8 @@ def _in_step(launch: Launch, step: Step, operands: Sequence[int]) -> Launch:
     """A task's launch, in terms of the model's buffers and dimensions."""
     x, y, z = (value_of(extent, step.sizes) for extent in launch.grid)
     arguments = tuple(operands[n] for n in launch.arguments)
-    return dataclasses.replace(launch, grid=(x, y, z), arguments=arguments)
+    maps = tuple(
+        dataclasses.replace(each, shape=tuple(value_of(n, step.sizes) for n in each.shape))
+        for each in launch.tensor_maps
+    )
+    return dataclasses.replace(launch, grid=(x, y, z), arguments=arguments, tensor_maps=maps)

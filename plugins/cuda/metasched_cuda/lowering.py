@@ -20,11 +20,13 @@ from metasched.backends import as_extent, exact_arithmetic, size_params, without
 from metasched.rules import find, is_call
 from metasched_runtime.sizes import Extent
 
+from . import overlap
 from .architecture import compute_capability
 from .branches import branches, joined
 from .on_chip import arranged
+from .on_chip.boxes import is_tensor_map
 from .open_buffers import ready_to_shrink
-from .program import Function, Launch, Parameter, Program, Workspace
+from .program import Function, Launch, Parameter, Program, TensorMap, Workspace
 
 _GRID = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 _BLOCK = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -38,6 +40,12 @@ _SKIPPED_PASSES = [
 ]
 _LAST_PASS_ON_BLOCKS = "s_tir.LowerOpaqueBlock"
 _LISTS_OF_PASSES = ("_pipeline", "sequential")
+_EDITS = {
+    # Unless told that one block at a time will do, ptxas spills a few registers to fit more.
+    r"__launch_bounds__\((\d+)\)": r"__launch_bounds__(\1, 1)",
+    # TMA and wgmma swizzle by the bits of an address, in a pattern that repeats after so long.
+    r"extern __shared__ __align__\(\d+\)": "extern __shared__ __align__(1024)",
+}
 
 
 class LoweringError(Exception):
@@ -71,7 +79,8 @@ def lower_functions(functions: dict[str, tirx.PrimFunc], arch: str) -> Program:
         readers = {k: _HostReader(k, host_mod[k], parameters[name]) for k in conditions[name]}
         return joined(name, [(when, readers[k].read()) for k, when in conditions[name].items()])
 
-    return Program(arch, kernel_source, tuple(map(lowered, functions)))
+    needed = f"{arch.rstrip('a')}a" if "wgmma." in kernel_source else arch
+    return Program(needed, kernel_source, tuple(map(lowered, functions)), overlap.is_offered(arch))
 
 
 def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModule, str]:
@@ -95,11 +104,12 @@ def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModu
             kernels = tirx.transform.BF16StorageLegalize()(kernels)
             kernels = tirx.transform.Apply(without_barriers)(finalize_device()(kernels))
             kernels = tirx.transform.Apply(_keeping_nan)(kernels)
-            source = codegen_build(kernels, target).inspect_source()
+            source = str(codegen_build(kernels, target).inspect_source())
     except (RuntimeError, ValueError, TypeError) as error:
         raise LoweringError(f"TVM cannot generate CUDA for this schedule: {error}") from error
-    # Unless told that one block at a time will do, ptxas spills a few registers to fit more.
-    return mod, re.sub(r"__launch_bounds__\((\d+)\)", r"__launch_bounds__(\1, 1)", str(source))
+    for old, new in _EDITS.items():
+        source = re.sub(old, new, source)
+    return mod, overlap.with_waits(source) if overlap.is_offered(arch) else source
 
 
 @tvm.instrument.pass_instrument
@@ -208,6 +218,7 @@ class _HostReader:
         self._sizes = set(size_params(func))
         self._workspaces: list[Workspace] = []
         self._launches: list[Launch] = []
+        self._maps: dict[Any, Any] = {}
 
     def read(self) -> Function:
         for buffer in self._func.params[len(self._parameters) :]:
@@ -227,6 +238,8 @@ class _HostReader:
             self._positions[stmt.buffer] = self._position(stmt.data)
         elif isinstance(stmt, tirx.AllocBuffer):
             self._allocate(stmt.buffer)
+        elif isinstance(stmt, tirx.Bind) and is_tensor_map(stmt.value):
+            self._maps[stmt.var] = stmt.value.args[1:]
         elif isinstance(stmt, tirx.Evaluate) and is_call(stmt.value, "call_ffi_kernel"):
             self._launches.append(self._launch(stmt.value))
         elif not (isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)):
@@ -259,10 +272,18 @@ class _HostReader:
         x, y, z = (_extent(given[t], self._sizes, t) if t in given else 1 for t in _GRID)
         fixed = {tag: _constant(value, tag) for tag, value in given.items() if tag not in _GRID}
         width, height, depth = (fixed.get(tag, 1) for tag in _BLOCK)
+        maps = {n: self._maps[x] for n, x in enumerate(operands[:count]) if x in self._maps}
+        arguments = (maps[n][0] if n in maps else x for n, x in enumerate(operands[:count]))
         return Launch(
             kernel=str(kernel.value),
             grid=(x, y, z),
             block=(width, height, depth),
             dynamic_shared_bytes=fixed.get(_DYNAMIC_SHARED, 0),
-            arguments=tuple(map(self._position, operands[:count])),
+            arguments=tuple(map(self._position, arguments)),
+            tensor_maps=tuple(self._tensor_map(n, *each[1:]) for n, each in maps.items()),
         )
+
+    def _tensor_map(self, argument: int, itemsize: Any, *dims: Any) -> TensorMap:
+        shape = tuple(_extent(size, self._sizes, "a tensor's shape") for size in dims[::3])
+        box, steps = (tuple(map(int, dims[start::3])) for start in (1, 2))
+        return TensorMap(argument, int(itemsize), shape, box, steps)

@@ -58,12 +58,19 @@ def architectures(nvcc: Path) -> tuple[str, ...]:
     return tuple(re.findall(r"^sm_\d+$", listing, re.MULTILINE))
 
 
+def architecture_flag(arch: str) -> str:
+    """`-arch` would add PTX for later GPUs, which lack the instructions of such as `sm_90a`."""
+    if arch.endswith("a"):
+        return f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
+    return f"-arch={arch}"
+
+
 def compile_library(
     source: str, arch: str, output: Path, *, timeout_s: float = DEFAULT_TIMEOUT_S
 ) -> dict[str, KernelResources]:
     """Write a shared library for `Library` to `output`. To run, it needs only the GPU driver.
 
-    It holds machine code for `arch`, and PTX for later GPUs.
+    It holds machine code for `arch`, and PTX for later GPUs unless `arch` ends in `a`.
     """
     try:
         library, log = _compile(source, arch, timeout_s)
@@ -86,7 +93,7 @@ def _require_working(arch: str) -> None:
 
 def _compile(source: str, arch: str, timeout_s: float) -> tuple[bytes, str]:
     options = ["-shared", "-Xcompiler=-fPIC", "-cudart=static", "-Xptxas=-v"]
-    command = [str(require_nvcc()), f"-arch={arch}", *options, "-o", "output", "program.cu"]
+    command = [str(require_nvcc()), architecture_flag(arch), *options, "-o", "output", "program.cu"]
     with tempfile.TemporaryDirectory(prefix="metasched-nvcc-") as name:
         directory = Path(name)
         (directory / "program.cu").write_text(source)

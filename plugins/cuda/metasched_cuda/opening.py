@@ -33,6 +33,11 @@ def open_library(path: Path, target: Mapping[str, Any]) -> OwnedLibrary:
             "taken its memory, or the whole GPU in exclusive-process mode."
         ) from None
     owned = OwnedLibrary(path)
+    if gpu.arch != arch and owned.library.arch == f"{arch}a":
+        raise UnfitGpu(
+            f"this kernel uses the instructions of cuda:{arch}a, which {gpu} does not have. "
+            f"Build it with --target cuda:{gpu.arch}."
+        )
     if gpu.arch != arch:
         # The driver compiles the embedded PTX, unless it is older than the nvcc that wrote that.
         # And a later GPU may have less shared memory, as sm_86 has than sm_80.

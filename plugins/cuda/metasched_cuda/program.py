@@ -28,6 +28,18 @@ class Workspace:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """What TMA must know of a tensor, with its dimensions from the innermost."""
+
+    argument: int
+    """The position of the tensor among the launch's `arguments`."""
+    itemsize: int
+    shape: tuple[Extent, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """One kernel launch. `arguments` index the function's parameters, workspaces and views."""
 
@@ -38,6 +50,8 @@ class Launch:
     arguments: tuple[int, ...]
     condition: Extent = 0
     """A call makes it only where this is 0 or more, and the grid is not empty."""
+    tensor_maps: tuple[TensorMap, ...] = ()
+    """The kernel takes each in place of its tensor."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +78,5 @@ class Program:
     arch: str
     kernel_source: str
     functions: tuple[Function, ...]
+    overlaps_launches: bool = False
+    """Each kernel may start before the last has ended, and waits for that one itself."""

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from tvm import ir, s_tir, tirx
 
 from metasched.rules import Intrinsics
 
-TILE = 16
-LANES = 32
+from .lanes import Lanes
+
 SHARED = "shared.dyn"
 LAYOUTS = ("row_major", "col_major")
 
@@ -27,28 +28,41 @@ def oriented(layout: str, row: Any, column: Any) -> tuple[Any, Any]:
 class Tile(NamedTuple):
     dtype: str
     scope: str
-    shape: tuple[int, int] = (TILE, TILE)
+    shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Instruction(ABC):
-    """Adds the product of 16 x `depth` and `depth` x 16 tiles of `operand` to one of `total`."""
+    """Adds the product of m x k and k x n tiles of its `operands` to one of `total`."""
 
-    operand: str
+    operands: tuple[str, str]
     total: str
-    depth: int = TILE
-    since: int = 0
-    """The compute capability that it needs, beyond a target that multiplies `operand`."""
-    transposes: bool = True
-    """Whether it can load a tile whose contiguous axis is not the depth."""
+    shape: tuple[int, int, int]
+    """m, n and k."""
+    lanes: Lanes
+    capabilities: range
+    """The compute capabilities that have it, if they multiply its operands' types at all."""
 
     family: ClassVar[str]
-    prefix: ClassVar[str]
-    """Of its intrinsics' names, which stored traces hold."""
     scopes: ClassVar[tuple[str, str, str]]
-    """Of the left, the right and the accumulator's fragments."""
-    is_opaque: ClassVar[bool]
+    """Of the left, the right and the accumulator's tiles."""
+    is_opaque: ClassVar[bool] = False
     """Whether it hides which lane touches which element."""
+
+    @property
+    def prefix(self) -> str:
+        """Of its intrinsics' names, which stored traces hold."""
+        return f"tensorcore.{self.family}_"
+
+    @property
+    def transposes(self) -> bool:
+        """Whether it can take a tile whose contiguous axis is not the depth."""
+        return self.is_opaque or np.dtype(self.operands[0]).itemsize == 2
+
+    @property
+    def reads_shared(self) -> bool:
+        """Whether it takes its operands where they are staged, and not from fragments."""
+        return self.scopes[0] == SHARED
 
     @property
     def fill(self) -> str:
@@ -60,34 +74,35 @@ class Instruction(ABC):
         return f"{self.prefix}store_{self.total}"
 
     def load(self, side: int, layout: str) -> str:
-        return f"{self.prefix}load_{'ab'[side]}_{self.operand}_{layout}"
+        return f"{self.prefix}load_{'ab'[side]}_{self.operands[side]}_{layout}"
 
     def multiply(self, left: str, right: str) -> str:
-        return f"{self.prefix}multiply_{self.operand}_{left}_{right}"
+        return f"{self.prefix}multiply_{'_'.join(dict.fromkeys(self.operands))}_{left}_{right}"
 
-    def fragment(self, side: int, layout: str) -> Tile:
-        shape = (self.depth, TILE) if side else (TILE, self.depth)
-        return Tile(self.operand, self.scopes[side], oriented(layout, *shape))
+    def operand(self, side: int, layout: str) -> Tile:
+        m, n, k = self.shape
+        shape = oriented(layout, *((k, n) if side else (m, k)))
+        return Tile(self.operands[side], self.scopes[side], shape)
 
     @property
     def accumulator(self) -> Tile:
-        return Tile(self.total, self.scopes[2])
+        return Tile(self.total, self.scopes[2], self.shape[:2])
 
     def intrinsics(self) -> Intrinsics:
-        """By name. The layouts that it cannot load are left out."""
+        """By name. The layouts that it cannot take are left out."""
         sides = [LAYOUTS, LAYOUTS] if self.transposes else [LAYOUTS[:1], LAYOUTS[1:]]
         found: dict[str, Callable[[], Intrinsic]] = {self.fill: self._fill}
         for orders in itertools.product(*sides):
             found[self.multiply(*orders)] = partial(self._multiply, *orders)
-            for side, layout in enumerate(orders):
+            for side, layout in enumerate(() if self.reads_shared else orders):
                 found[self.load(side, layout)] = partial(self._load, side, layout)
         return found
 
-    @abstractmethod
-    def call_fill(self, c: Any) -> tirx.Stmt: ...
+    def call_fill(self, c: Any) -> tirx.Stmt:
+        return self.lanes.zeroed(c)
 
-    @abstractmethod
-    def call_load(self, side: int, layout: str, memory: Any, tile: Any) -> tirx.Stmt: ...
+    def call_load(self, side: int, layout: str, memory: Any, tile: Any) -> tirx.Stmt:
+        raise NotImplementedError
 
     @abstractmethod
     def call_multiply(self, left: str, right: str, a: Any, b: Any, c: Any) -> tirx.Stmt: ...
@@ -97,7 +112,7 @@ class Instruction(ABC):
         return _intrinsic([self.accumulator], lambda c, i, j: zero, self.call_fill)
 
     def _load(self, side: int, layout: str) -> Intrinsic:
-        tile = self.fragment(side, layout)
+        tile = self.operand(side, layout)
         return copy(tile._replace(scope=SHARED), tile, partial(self.call_load, side, layout))
 
     def _multiply(self, left: str, right: str) -> Intrinsic:
@@ -105,8 +120,8 @@ class Instruction(ABC):
             x, y = a[oriented(left, i, k)], b[oriented(right, k, j)]
             return c[i, j] + x.astype(self.total) * y.astype(self.total)
 
-        tiles = [self.fragment(0, left), self.fragment(1, right), self.accumulator]
-        return _intrinsic(tiles, step, partial(self.call_multiply, left, right), self.depth)
+        tiles = [self.operand(0, left), self.operand(1, right), self.accumulator]
+        return _intrinsic(tiles, step, partial(self.call_multiply, left, right), self.shape[2])
 
 
 def copy(source: Tile, target: Tile, call: Callable[..., tirx.Stmt]) -> Intrinsic:
@@ -147,5 +162,5 @@ def _buffer(tile: Tile, *, strided: bool) -> ir.Var:
     dtype, scope, shape = tile
     strides = [ir.Var("stride", "int32") for _ in range(2)] if strided else None
     return tirx.decl_buffer(
-        shape, dtype, "tile", strides=strides, scope=scope, offset_factor=TILE, layout=None
+        shape, dtype, "tile", strides=strides, scope=scope, offset_factor=16, layout=None
     )

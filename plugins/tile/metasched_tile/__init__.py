@@ -8,10 +8,11 @@ from .gpu_tiling import GpuTiling
 from .jam import UnrollAndJam
 from .multi_level import MultiLevelTiling
 from .shared_staging import StageShared
+from .split_reduction import SplitReduction
 
 METASCHED_API = 1
 
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [UnrollAndJam, MultiLevelTiling, CacheWrite, GpuTiling, StageShared]
+    return [UnrollAndJam, MultiLevelTiling, CacheWrite, GpuTiling, StageShared, SplitReduction]

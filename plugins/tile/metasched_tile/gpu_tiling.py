@@ -11,6 +11,7 @@ from .levels import split_into_levels
 
 STRUCTURE = "SSSRRSRS"
 _WORTH_TILING = 2
+_GOOD_BAND = 8
 
 
 class GpuTiling(Rule):
@@ -77,6 +78,7 @@ class GpuTiling(Rule):
             inside = (loop for deeper in levels[level + 1 :] for loop in deeper)
             return sch.add_unit_loop(next(inside, block))
 
+        levels[0] = _in_bands(sch, levels[0])
         blocks, threads, stages = as_one_loop(0), as_one_loop(2), as_one_loop(3)
         steps = levels[4] or [as_one_loop(4)]
         sch.bind(blocks, "blockIdx.x")
@@ -95,3 +97,20 @@ class GpuTiling(Rule):
     def finish(self, sch: Schedule, block: Block) -> None:
         if plan := sch.own_plan(block):
             sch.decompose_reduction(block, plan.roles[Role.REDUCTION][0])
+
+
+def _in_bands(sch: Schedule, blocks: list[Loop]) -> list[Loop]:
+    """Walk a few rows of tiles together, so that the blocks that run at once share the L2."""
+    assert isinstance(sch.target, GpuTarget)
+    moving = [loop for loop in blocks if loop.extent != 1]
+    if len(moving) < 2 or not all(loop.extent for loop in moving[-2:]):
+        return blocks
+    rows, columns = moving[-2:]
+    if sch.extent(rows) * sch.extent(columns) <= sch.target.multiprocessors:
+        return blocks
+    sizes = [size for size in divisors(sch.extent(rows)) if size <= 4 * _GOOD_BAND]
+    weights = [min(size / _GOOD_BAND, _GOOD_BAND / size) for size in sizes]
+    bands, band = sch.split(rows, [None, sch.sample("band", Choice(sizes, weights))])
+    ordered = [*(loop for loop in blocks if loop not in (rows, columns)), bands, columns, band]
+    sch.reorder(*ordered)
+    return ordered

@@ -14,6 +14,7 @@ from metasched.rules import (
     Choice,
     GpuTarget,
     Loop,
+    Plan,
     Reject,
     Role,
     Rule,
@@ -58,16 +59,17 @@ class StageShared(Rule):
                 sch.storage_align(copy, 0, len(loops) - 2, 2 * padding, padding)
             widths = _widths(sch.info(copy), read, loops[-1])
             lanes = sch.sample(f"lanes{position}", Choice(widths, widths))
-            _share_among_threads(sch, loops, plan.roles[Role.THREAD][0], lanes)
+            _share_among_threads(sch, loops, plan, lanes)
 
 
-def _share_among_threads(sch: Schedule, loops: list[Loop], threads: Loop, lanes: int) -> None:
+def _share_among_threads(sch: Schedule, loops: list[Loop], plan: Plan, lanes: int) -> None:
     """Deal the iterations of `loops` out to a block's threads, `lanes` at a time."""
     if not all(loop.extent for loop in loops):
         raise Reject("the part of an operand that a block reads has no fixed shape")
     assert isinstance(sch.target, GpuTarget)
+    threads = plan.roles[Role.THREAD][0]
     extents = {str(threads.node.thread_binding.thread_tag): threads.extent}
-    extents.setdefault("threadIdx.x", sch.target.warp_size)
+    extents.setdefault("threadIdx.x", plan.intrinsic_threads or sch.target.warp_size)
     whole = sch.fuse(*loops)
     if lanes > 1:  # First, so that a test for the end of the tile covers whole vectors.
         whole, vector = sch.split(whole, [None, lanes])

@@ -1,4 +1,4 @@
-"""A plain matmul as a cuBLAS call, behind the same C API as a candidate. It has never run."""
+"""A plain matmul as a cuBLAS call, behind the same C API as a candidate."""
 
 from tvm import ir
 
@@ -15,9 +15,10 @@ _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R
 _GEMM = """
 #include <cublas_v2.h>
 
-static cudaError_t gemm(uint64_t a, uint64_t b, uint64_t c) {{
+static cudaError_t gemm(uint64_t a, uint64_t b, uint64_t c, cudaStream_t stream) {{
   static cublasHandle_t handle = nullptr;
   if (!handle && cublasCreate(&handle) != CUBLAS_STATUS_SUCCESS) return cudaErrorUnknown;
+  if (cublasSetStream(handle, stream) != CUBLAS_STATUS_SUCCESS) return cudaErrorUnknown;
   const float one = 1, zero = 0;
   cublasStatus_t status = cublasGemmStridedBatchedEx(
       handle, {op_b}, {op_a}, {n}, {m}, {k}, &one,
@@ -64,6 +65,7 @@ def source(workload: Workload, arch: str) -> str | None:
     pairs = list(zip(workload.func.params, workload.arguments, strict=True))
     pairs.sort(key=lambda pair: ("constant", "input", "output").index(pair[1].kind))
     slots = {param: f"parameter[{position}]" for position, (param, _) in enumerate(pairs)}
-    call = f'TRY(check("cuBLAS", gemm({", ".join(slots[x.buffer] for x in accesses)})));'
+    tensors = ", ".join(slots[x.buffer] for x in accesses)
+    call = f'TRY(check("cuBLAS", gemm({tensors}, stream)));'
     parameters = tuple(Parameter(a.name, a.dtype, a.shape, a.nbytes) for _, a in pairs)
     return render(Program(arch, gemm, (Function("run", parameters, (), (), (call,)),)))

@@ -1,49 +1,67 @@
-"""Matrices that are spread over the registers of a warp.
+"""Matrices that are spread over the registers of a warp, or of several.
 
-In the scope `warp.fragment`, a row is cut into pieces of two elements, or of four bytes if that is
-more. Lane `4 * g + t` holds every fourth piece from piece `t`, of every eighth row from row `g`.
-A lane may touch only what it holds.
+In the scope `warp.fragment`, `threadIdx.x` decides some bits of the row and of the column of every
+access, and the same ones each time. A thread keeps its own elements, row by row, and may touch no
+others. So the layout is the rule's to choose.
 """
 
 import functools
 from typing import Any
 
+import numpy as np
 import tvm_ffi
 from tvm import ir, tirx
 
-from metasched.rules import find
+from metasched.rules import evaluate, find, substitute
 
-from .offsets import flat, itemsize, moved, span
+from .offsets import flat, moved, span
 
 SCOPE = "warp.fragment"
-_ROWS, _PIECES = 8, 4
 
 
-def dealt_to_lanes(body: tirx.Stmt) -> tirx.Stmt:
-    """Each such buffer becomes a local one, of a lane's own elements."""
-    buffers = [x.buffer for x in find(body, tirx.AllocBuffer) if x.buffer.scope() == SCOPE]
-    if buffers:
-        body = _with_constant_indices(body, set(buffers))
-    for buffer in buffers:
-        own = flat(buffer, span(buffer) // (_ROWS * _PIECES), "local")
-        body = moved(body, buffer, own, functools.partial(_register, buffer))
-    return body
+def dealt_to_threads(body: tirx.Stmt) -> Any:
+    """Each such buffer becomes a local one, of a thread's own elements."""
+
+    def dealt(node: tirx.AttrStmt) -> tirx.Stmt:
+        if node.attr_key != "thread_extent" or node.node.thread_tag != "threadIdx.x":
+            return node
+        for buffer in [x.buffer for x in find(node, tirx.AllocBuffer)]:
+            if buffer.scope() == SCOPE:
+                node = _dealt(node, buffer, node.node.var, int(node.value))
+        return node
+
+    return tvm_ffi.structural_map(body, (tirx.AttrStmt, dealt))
 
 
-def _register(buffer: ir.Var, offset: Any) -> Any:
-    columns, piece = int(buffer.shape[-1]), max(2, 4 // itemsize(buffer))
-    band, column = offset // (columns * _ROWS), offset % columns
-    return band * (columns // _PIECES) + column // (piece * _PIECES) * piece + column % piece
+def _dealt(body: tirx.Stmt, buffer: ir.Var, thread: ir.Var, threads: int) -> Any:
+    accesses = [x.indices for x in find(body, ir.TensorLoad) if x.source.same_as(buffer)]
+    accesses += [x.indices for x in find(body, tirx.BufferStore) if x.buffer.same_as(buffer)]
+    row_bits, column_bits = (
+        int(np.bitwise_or.reduce(np.ravel(values ^ np.ravel(values)[0])))
+        for values in (evaluate(x, {thread: np.arange(threads)}) for x in accesses[0][-2:])
+    )
+    columns = int(buffer.shape[-1])
+
+    def register(offset: Any) -> Any:
+        offset = substitute(offset, {thread: tirx.IntImm(thread.ty, 0)})
+        row, column = _without(offset // columns, row_bits), _without(offset % columns, column_bits)
+        return row * (columns >> column_bits.bit_count()) + column
+
+    own = flat(buffer, span(buffer) // threads, "local")
+    return moved(_unrolled(body, set(find(accesses, ir.Var))), buffer, own, register)
 
 
-def _with_constant_indices(body: tirx.Stmt, buffers: set[ir.Var]) -> Any:
-    """Unroll the loops that index `buffers`, or nvcc would keep those in memory."""
-    indices = [x.indices for x in find(body, ir.TensorLoad) if x.source in buffers]
-    indices += [x.indices for x in find(body, tirx.BufferStore) if x.buffer in buffers]
-    used = set(find(indices, ir.Var))
+def _without(index: Any, bits: int) -> Any:
+    """With those bits taken out, and the others moved together."""
+    places = (1 << n for n in reversed(range(bits.bit_length())) if bits >> n & 1)
+    return functools.reduce(lambda x, place: x // (2 * place) * place + x % place, places, index)
+
+
+def _unrolled(body: tirx.Stmt, variables: set[ir.Var]) -> Any:
+    """Unless its indices are constants, nvcc keeps an array in memory."""
 
     def unrolled(loop: tirx.For) -> tirx.For:
-        if loop.loop_var not in used or loop.kind != tirx.ForKind.SERIAL:
+        if loop.loop_var not in variables or loop.kind != tirx.ForKind.SERIAL:
             return loop
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.UNROLLED, loop.body)
 

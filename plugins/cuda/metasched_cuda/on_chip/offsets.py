@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
-from metasched.rules import is_call
+from metasched.rules import is_call, substitute
 
 
 def strides(buffer: ir.Var) -> list[Any]:
@@ -26,6 +26,16 @@ def itemsize(buffer: ir.Var) -> int:
 
 def offset_of(buffer: ir.Var, indices: Sequence[Any]) -> Any:
     return sum(index * stride for index, stride in zip(indices, strides(buffer), strict=True))
+
+
+def first_lane(vector: tirx.For, buffer: ir.Var, indices: Any) -> tuple[Any, ...] | None:
+    """The indices of the first lane, if the lanes are provably consecutive and aligned."""
+    analyzer, lane = sym.Analyzer(), vector.loop_var
+    analyzer.bind(lane, ir.Range.from_min_extent(vector.min, vector.extent))
+    first = substitute(list(indices), {lane: vector.min})
+    offset, start = (analyzer.simplify(offset_of(buffer, x)) for x in (indices, first))
+    is_run = analyzer.can_prove_equal(offset, start + lane)
+    return tuple(first) if is_run and analyzer.can_prove(start % vector.extent == 0) else None
 
 
 def pointee(pointer: Any) -> ir.Var | None:
