@@ -41,6 +41,7 @@ _KERNEL_FLAGS = (
     # A kernel's local arrays have to fit on its fiber's stack of 1 MiB.
     "-Werror=frame-larger-than=900000",
     "-Wno-attributes",
+    "-Wno-psabi",
 )
 
 _STATIC_SHARED = re.compile(r"__shared__ (?:(?:alignas|__align__)\(\d+\) )?(.+?) (\w+)\[(\d+)\];")
@@ -59,8 +60,8 @@ def compile_library(
 ) -> Path:
     """Write a shared library to `output`. It depends on the user's cache, so do not ship it."""
     major, minor = compute_capability(arch)
-    shared_bytes = max_shared_bytes(arch)
-    device = f"const emulator::Device emulator::device{{{major}, {minor}, {shared_bytes}}};"
+    fields = f"{major}, {minor}, {max_shared_bytes(arch)}, {int(arch == 'sm_90a')}"
+    device = f"const emulator::Device emulator::device{{{fields}}};"
     runtime = _cached_runtime()
     with tempfile.TemporaryDirectory(prefix="metasched-emulator-") as name:
         directory = Path(name)

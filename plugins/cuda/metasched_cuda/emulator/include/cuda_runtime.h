@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "cuda.h"
 #include "device_functions.h"
 #include "emulator.h"
 #include "ptx.h"
@@ -22,6 +23,30 @@ enum cudaError_t {
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaEvent_t = void*;
+using cudaStream_t = struct CUstream_st*;
+
+enum { cudaEnableDefault };
+enum cudaDriverEntryPointQueryResult {
+  cudaDriverEntryPointSuccess,
+  cudaDriverEntryPointSymbolNotFound,
+};
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  union {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
 
 struct cudaDeviceProp {
   char name[256];
@@ -126,12 +151,33 @@ static cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int b
 // Launches are synchronous, so a fault comes back from the launch that caused it.
 template <typename... Parameters>
 static cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block,
-                                    void** arguments, size_t shared_bytes) {
+                                    void** arguments, size_t shared_bytes, cudaStream_t = nullptr) {
   auto erased = reinterpret_cast<void (*)()>(kernel);
   size_t limit = emulator::shared_limit(erased, shared_bytes);
   auto run_thread = emulator::Invoker<Parameters...>::run_thread;
-  bool clean = emulator::launch({grid, block, shared_bytes, limit, run_thread, erased, arguments});
+  bool clean = emulator::launch(
+      {&emulator::device, grid, block, shared_bytes, limit, run_thread, erased, arguments});
   return clean ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+template <typename... Parameters, typename... Values>
+static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config,
+                                      void (*kernel)(Parameters...), Values&&... values) {
+  auto launch = [&](Parameters... converted) {
+    void* arguments[] = {&converted..., nullptr};
+    return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments,
+                            config->dynamicSmemBytes, config->stream);
+  };
+  return launch(std::forward<Values>(values)...);
+}
+
+static inline cudaError_t cudaGetDriverEntryPointByVersion(
+    const char* name, void** function, unsigned /* version */, unsigned long long /* flags */,
+    cudaDriverEntryPointQueryResult* result = nullptr) {
+  bool is_known = strcmp(name, "cuTensorMapEncodeTiled") == 0;
+  *function = is_known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr;
+  if (result) *result = is_known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  return cudaSuccess;
 }
 
 static inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }

@@ -16,6 +16,7 @@
 #define __device__ __attribute__((always_inline))
 #define __forceinline__ inline
 #define __global__
+#define __grid_constant__
 #define __host__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -29,6 +30,13 @@
 extern "C" const uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 __device__ inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(line); }
+
+__device__ inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
+  emulator::warp_barrier(mask, line);
+}
+
+[[noreturn]] __device__ inline void __trap(int line = __builtin_LINE()) { emulator::trap(line); }
+__device__ inline long long clock64() { return emulator::cycles(); }
 
 __device__ inline unsigned __activemask(int line = __builtin_LINE()) {
   return emulator::active_mask(line);

@@ -16,11 +16,13 @@ constexpr int kWarpSize = 32;
 struct Device {
   int major, minor;
   size_t max_shared_bytes;
+  bool has_wgmma;
 };
 
 // Host calls. A launch that returns false leaves its reason in fault_kind and fault_reason.
 
 struct Launch {
+  const Device* device;
   dim3 grid, block;
   size_t dynamic_shared_bytes;
   size_t max_shared_bytes;
@@ -41,11 +43,15 @@ const char* fault_reason();
 void* static_shared(const char* name, size_t bytes, int line = __builtin_LINE());
 void* dynamic_shared();
 void barrier(int line);
+void named_barrier(unsigned id, unsigned count, int line);
+void warp_barrier(unsigned mask, int line);
+[[noreturn]] void trap(int line);
+long long cycles();
 int lane();
 unsigned active_mask(int line);
 uint64_t shuffle(unsigned mask, uint64_t value, int source_lane, int line);
 
-enum class Element { f16, bf16, f32, s8, u8, s32 };
+enum class Element { f16, bf16, f32, s8, u8, s32, tf32, e4m3 };
 
 // Conversions for f16 and bf16, rounding to nearest even.
 [[gnu::const]] uint16_t narrow(Element format, double value);
@@ -82,5 +88,43 @@ Registers multiply_fragments(Element left, Element right, const uint32_t* a, con
 void start_copy(uint32_t to, const void* from, int bytes, int source_bytes, int line);
 void commit_copies();
 void await_copies(int pending_groups);
+void store_shared(uint32_t to, const uint32_t* words, int count, int line);
+
+void init_mbarrier(uint32_t address, uint32_t count, int line);
+void arrive_at_mbarrier(uint32_t address, uint32_t expected_bytes, int line);
+void await_mbarrier(uint32_t address, uint32_t parity, int line);
+void fence_async_proxy(int line);
+
+struct Box {
+  const void* map;
+  int rank;
+  const int32_t* corner;
+  uint32_t shared;
+};
+
+void load_box(Box box, uint32_t mbarrier, int line);
+void store_box(Box box, int line);
+void commit_stores();
+void await_stores(int pending_groups, bool only_reads);
+
+struct Operand {
+  Element element;
+  uint64_t descriptor;
+  const uint32_t* registers;  // In place of the descriptor, or null.
+  int scale;
+  bool transposed;
+};
+
+struct Product {
+  int n;
+  void* const* sums;  // This thread's n / 2 registers.
+  Operand a, b;
+  bool accumulates;
+};
+
+void fence_products(int line);
+void start_product(const Product& product, int line);
+void commit_products(int line);
+void await_products(int pending_groups, int line);
 
 }  // namespace emulator

@@ -1,8 +1,8 @@
 // Device memory, and the checks made on each access to it.
 //
-// Time ticks at every barrier and between blocks. Two accesses are concurrent if different actors
-// make them at the same time or, in global memory, if different blocks make them. Each cell of
-// memory remembers enough accesses to find any concurrent pair, whichever of the two ran first.
+// Two accesses are concurrent if nothing orders them (see order.cc) or, in global memory, if
+// different blocks make them. Each cell of memory remembers enough accesses to find any concurrent
+// pair, whichever of the two ran first.
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -20,17 +20,20 @@ constexpr size_t kMaxStaticShared = 48 * 1024;
 constexpr size_t kGap = 64 << 20;
 // The same for 32-bit shared addresses: each region starts in the middle of so many.
 constexpr uint32_t kWindow = 16 << 20;
-
-struct Access {
-  uint32_t time;  // 0 for never.
-  Actor actor;
-  bool several;  // Others made the same access concurrently.
-  bool in_flight = false;  // It is a cp.async that its thread has yet to wait for.
-};
+// As on a GPU, the first region starts at this address. It is the period of the widest swizzle too.
+constexpr uint32_t kSharedAlignment = 1024;
 
 struct Cell {
   Access read, write;
   Access rival;  // A write of the same value, concurrent with `write`.
+  uint32_t earlier;  // Where other actors' reads are in `earlier_reads`, or 0.
+};
+
+// Shared memory lists every reader since `settled`, as a writer may have waited for each in turn.
+// Global memory, which is far larger, notes only that there were several.
+struct EarlierRead {
+  Access read;
+  uint32_t earlier;
 };
 
 struct Region {
@@ -60,7 +63,7 @@ struct ContestedWrite {
 
 std::vector<Region> regions;  // Shared ones first, as they take the most accesses.
 std::vector<ContestedWrite> contested;
-uint32_t now, block_start;
+std::vector<EarlierRead> earlier_reads;
 size_t static_bytes, dynamic_bytes, shared_limit;
 char* dynamic_base;
 
@@ -95,8 +98,12 @@ char* add_shared(const char* name, size_t bytes, int line) {
   }
   char* base = map_region(bytes);
   if (!base) fault("launch-limit", "the host has no room for %s", name);
-  bool is_first = regions.empty() || !regions.front().shared;
-  uint32_t window = is_first ? kWindow / 2 : regions.front().window + kWindow;
+  // The low bits run on from one region to the next, so that a descriptor tells them apart.
+  uint32_t window = kSharedAlignment;
+  if (!regions.empty() && regions.front().shared) {
+    window = regions.front().window + regions.front().bytes + kWindow;
+    window += -window % kSharedAlignment;
+  }
   regions.insert(regions.begin(), {base, bytes, name, true, line, window});
   return base;
 }
@@ -117,6 +124,12 @@ Place place_of(const void* address) {
 }
 
 [[noreturn]] void race(const char* verb, const void* address, Access other, const char* deed) {
+  if (is_async(other.actor) && other.time >= block_start) {
+    bool is_read = strcmp(deed, "reads") == 0;
+    fault(is_read ? "buffer-in-use" : "unawaited-copy",
+          "%s %s, which %s %s, and is not ordered after a wait for that", verb,
+          place_of(address).text, name_of(other.actor).text, deed);
+  }
   fault("data-race", "%s %s, which %s%s%s %s with no barrier in between", verb,
         place_of(address).text, name_of(other.actor).text,
         other.time < block_start ? " of another block" : "",
@@ -137,7 +150,10 @@ Place place_of(const void* address) {
 template <typename Visit>
 [[gnu::always_inline]]
 inline void for_each_cell(const char* verb, const void* address, size_t bytes, Visit visit) {
-  if (uintptr_t(address) - uintptr_t(running.stack) < kStackBytes) return;
+  if (uintptr_t(address) - uintptr_t(running.stack) < kStackBytes) {
+    if (has_sums) check_sums(verb, address, bytes);
+    return;
+  }
   for (Region& region : regions) {
     if (!region.holds(address, bytes)) continue;
     size_t offset = static_cast<const char*>(address) - region.base;
@@ -154,8 +170,38 @@ inline void for_each_cell(const char* verb, const void* address, size_t bytes, V
 }
 
 inline bool concurrent(const Region& region, Access past, Actor actor) {
-  if (past.time == now) return past.actor != actor || past.several;
+  if (past.time >= settled) return !precedes(past, actor);
   return !region.shared && past.time != 0 && past.time < block_start;
+}
+
+inline void note_read(const Region& region, Cell& cell, Actor actor) {
+  if (!region.shared) {
+    if (concurrent(region, cell.read, actor)) {
+      cell.read.several = true;
+      return;
+    }
+  } else if (cell.read.time < settled) {
+    cell.earlier = 0;
+  } else if (cell.read.actor != actor) {
+    earlier_reads.push_back({cell.read, cell.earlier});
+    cell.earlier = earlier_reads.size();
+  }
+  cell.read = {now, actor, false};
+}
+
+inline void require_reads_over(const Region& region, Cell& cell, const char* at, Actor actor) {
+  if (concurrent(region, cell.read, actor)) race("writes", at, cell.read, "reads");
+  while (cell.earlier && cell.read.time >= settled) {
+    auto [read, earlier] = earlier_reads[cell.earlier - 1];
+    if (concurrent(region, read, actor)) race("writes", at, read, "reads");
+    cell.earlier = earlier;
+  }
+}
+
+void require_fenced(const void* address, Access write, Actor actor) {
+  if (write.time < block_start || is_async(write.actor) || is_fenced(write, actor)) return;
+  fault("missing-fence", "%s reads %s, which %s writes with no fence.proxy.async in between",
+        name_of(actor).text, place_of(address).text, name_of(write.actor).text);
 }
 
 inline void require_landed(const char* verb, const void* address, Access write) {
@@ -170,16 +216,12 @@ void check_read(const void* address, size_t bytes, Actor actor) {
   for_each_cell("reads", address, bytes, [=](Region& region, Cell& cell, const char* at) {
     require_landed("reads", at, cell.write);
     if (concurrent(region, cell.write, actor)) race("reads", at, cell.write, "writes");
+    if (is_async(actor)) require_fenced(at, cell.write, actor);
     if (region.shared && cell.write.time < block_start && !uninitialised_read.address) {
       uninitialised_read = {at, running.actor};
     }
     // Whatever would race with reading back one's own write also races with that write.
-    if (cell.write.time == now) return;
-    if (concurrent(region, cell.read, actor)) {
-      cell.read.several = true;
-    } else {
-      cell.read = {now, actor, false};
-    }
+    if (cell.write.time != now) note_read(region, cell, actor);
   });
 }
 
@@ -187,7 +229,10 @@ void check_write(const void* address, size_t bytes, Actor actor) {
   settle_writes();
   for_each_cell("writes", address, bytes, [=](Region& region, Cell& cell, const char* at) {
     require_landed("writes", at, cell.write);
-    if (concurrent(region, cell.read, actor)) race("writes", at, cell.read, "reads");
+    require_reads_over(region, cell, at, actor);
+    if (role_of(cell.write.actor) == Role::load && concurrent(region, cell.write, actor)) {
+      race("writes", at, cell.write, "writes");
+    }
     if (!concurrent(region, cell.rival, actor)) cell.rival = cell.write;
     if (concurrent(region, cell.rival, actor)) {
       // The check comes before the store, so the new value can only be seen later.
@@ -229,21 +274,32 @@ uint32_t shared_address(const void* pointer) {
 
 char* shared_pointer(uint32_t address) {
   for (const Region& region : regions) {
-    if (!region.shared || address / kWindow != region.window / kWindow) continue;
+    if (!region.shared || address - region.window + kWindow / 2 >= kWindow) continue;
     return region.base + int32_t(address - region.window);
   }
   fault("out-of-bounds", "%#x is no address in shared memory", address);
 }
 
+uint32_t described_address(uint32_t low_bits) {
+  for (const Region& region : regions) {
+    uint32_t offset = (low_bits - region.window) % kDescribedBytes;
+    if (region.shared && offset < region.bytes) return region.window + offset;
+  }
+  fault("out-of-bounds", "a descriptor starts at %#x, which is not in shared memory", low_bits);
+}
+
 void begin_launch(const Launch& launch) {
-  now = 0;
+  reset_time();
   static_bytes = 0;
   dynamic_bytes = launch.dynamic_shared_bytes;
   shared_limit = launch.max_shared_bytes;
   dynamic_base = add_shared("dynamic shared memory", dynamic_bytes, 0);
 }
 
-void begin_block() { block_start = ++now; }
+void begin_block() {
+  block_start = settled = ++now;
+  earlier_reads.clear();
+}
 
 void end_interval() {
   if (uninitialised_read.address) {
@@ -251,7 +307,8 @@ void end_interval() {
     fault("uninitialised-read", "reads %s, which nothing in this block has written",
           place_of(uninitialised_read.address).text);
   }
-  ++now;
+  order_block();
+  if (settled == now) earlier_reads.clear();
 }
 
 void end_launch() {
@@ -270,6 +327,13 @@ void* static_shared(const char* name, size_t bytes, int line) {
   }
   static_bytes += bytes;
   return add_shared(name, bytes, line);
+}
+
+void store_shared(uint32_t to, const uint32_t* words, int count, int line) {
+  char* address = shared_pointer(to);
+  check_alignment(address, count * sizeof *words, "the st.shared", line);
+  check_write(address, count * sizeof *words, running.actor);
+  memcpy(address, words, count * sizeof *words);
 }
 
 void* dynamic_shared() { return dynamic_base; }

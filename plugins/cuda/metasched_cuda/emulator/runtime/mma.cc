@@ -1,7 +1,7 @@
 // ldmatrix and mma.sync, element by element as the PTX manual describes them.
 //
 // Each lane leaves its operands here. The warp converges, and its first lane, which is the first to
-// go on, works out the results of all 32. Only one warp is ever in the middle of an operation.
+// go on, works out the results of all 32.
 #include <string.h>
 
 #include <algorithm>
@@ -17,8 +17,10 @@ struct Lane {
   Registers result;
 };
 
-Lane lanes[kWarpSize];
+Lane all_lanes[kMaxThreads];
 uint64_t conflicts;
+
+Lane* warp_lanes() { return all_lanes + running.actor - lane(); }
 
 struct Position {
   int row, col;
@@ -63,6 +65,7 @@ Position accumulator(int group, int thread, int i) {
 template <typename Shape>
 void multiply(Element left, Element right) {
   using Sum = decltype(Shape::value(left, nullptr, 0));
+  Lane* lanes = warp_lanes();
   Sum a[16][Shape::k], b[Shape::k][8];
   for (int id = 0; id < kWarpSize; ++id) {
     for (int i = 0; i < 16 * Shape::k / kWarpSize; ++i) {
@@ -97,6 +100,7 @@ int passes(const Lane* rows) {
 // Lanes 8m to 8m + 7 give the rows of matrix m. Four consecutive lanes receive each of its rows,
 // or with .trans each of its columns.
 void load_matrix(int m, bool transposed, int line) {
+  Lane* lanes = warp_lanes();
   uint16_t matrix[8][8];
   for (int r = 0; r < 8; ++r) {
     const char* row = shared_pointer(lanes[8 * m + r].row);
@@ -114,15 +118,16 @@ void load_matrix(int m, bool transposed, int line) {
 }  // namespace
 
 Registers load_matrices(int count, bool transposed, uint32_t row, int line) {
-  lanes[lane()].row = row;
+  Lane& self = all_lanes[running.actor];
+  self.row = row;
   converge_warp({}, line);
   for (int m = 0; m < count && lane() == 0; ++m) load_matrix(m, transposed, line);
-  return lanes[lane()].result;
+  return self.result;
 }
 
 Registers multiply_fragments(Element left, Element right, const uint32_t* a, const uint32_t* b,
                              const void* c, int line) {
-  Lane& self = lanes[lane()];
+  Lane& self = all_lanes[running.actor];
   memcpy(self.a, a, sizeof self.a);
   memcpy(self.b, b, sizeof self.b);
   memcpy(self.c, c, sizeof self.c);

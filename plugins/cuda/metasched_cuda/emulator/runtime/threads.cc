@@ -1,10 +1,12 @@
 // Runs a grid one block at a time, with a fiber for each thread.
 //
 // A thread runs until it has to wait for others. A warp runs until all its lanes are at a barrier
-// or finished. When the whole block is at the same barrier, the next interval begins.
+// or finished, or wait for an event that another warp brings about. When the whole block is at the
+// same barrier, the next interval begins.
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -19,7 +21,12 @@ dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 namespace {
 
-enum class State { ready, at_barrier, at_active_mask, at_shuffle, at_matrix, finished };
+enum class State { ready, at_barrier, at_active_mask, at_shuffle, at_matrix, at_event, finished };
+
+struct Wait {
+  const void* event;
+  const char *kind, *what;
+};
 
 struct Thread {
   State state;
@@ -30,11 +37,13 @@ struct Thread {
   int source_lane;
   uint64_t sent, received;
   std::initializer_list<uintptr_t> operands;
+  Wait wait;
   jmp_buf context;
 };
 
 Thread threads[kMaxThreads];
 int thread_count;
+bool was_notified;  // So a thread whose turn has passed may be ready again.
 const Launch* current_launch;
 jmp_buf scheduler, abandon;
 const char* last_kind = "";
@@ -58,6 +67,7 @@ Thread& self() { return threads[running.actor]; }
 void run_fiber() {
   for (;;) {  // One turn for each block.
     forget_copies(running.actor);
+    forget_stores(running.actor);
     current_launch->run_thread(*current_launch);
     suspend(State::finished, 0);
   }
@@ -135,6 +145,7 @@ struct Warp {
 
   // Completes one warp operation, if any can be.
   bool advance() {
+    if (was_notified && mask_of([](auto& t) { return t.state == State::ready; })) return true;
     const Thread* polling = nullptr;
     for (Thread* t = lanes; t < lanes + size; ++t) {
       if (t->state == State::at_shuffle && complete_shuffle(*t)) return true;
@@ -157,11 +168,24 @@ struct Warp {
   }
 };
 
+// A thread that is stuck at an mbarrier holds up the others, so it is the one to report.
+void check_no_event_is_awaited() {
+  const Thread* stuck = nullptr;
+  for (const Thread* t = threads + thread_count; t-- > threads;) {
+    if (t->state != State::at_event) continue;
+    if (!stuck || strcmp(t->wait.kind, "deadlock") == 0) stuck = t;
+  }
+  if (!stuck) return;
+  select_thread(*stuck);
+  fault(stuck->wait.kind, "waits for ever on line %d, for %s", stuck->line, stuck->wait.what);
+}
+
 // Returns whether the block has finished. Otherwise all of it must be at one barrier.
 bool check_convergence() {
   Thread* end = threads + thread_count;
   Thread* waiting = std::find_if(threads, end, [](auto& t) { return t.state != State::finished; });
   if (waiting == end) return true;
+  check_no_event_is_awaited();
   for (Thread* t = threads; t < end; ++t) {
     if (t->state == State::at_shuffle || t->state == State::at_matrix) {
       select_thread(*t);
@@ -180,15 +204,21 @@ bool check_convergence() {
 
 void run_block() {
   begin_block();
+  forget_barriers();
+  forget_products();
   bool finished = false;
   while (!finished) {
     for (int i = 0; i < thread_count; ++i) threads[i].state = State::ready;
-    for (int first = 0; first < thread_count; first += kWarpSize) {
-      Warp{threads + first, std::min(kWarpSize, thread_count - first)}.run();
-    }
+    do {
+      was_notified = false;
+      for (int first = 0; first < thread_count; first += kWarpSize) {
+        Warp{threads + first, std::min(kWarpSize, thread_count - first)}.run();
+      }
+    } while (was_notified);
     finished = check_convergence();
     end_interval();
   }
+  require_copies_awaited();
 }
 
 void check_extents(const char* what, dim3 size, dim3 limit) {
@@ -271,15 +301,43 @@ void converge_warp(std::initializer_list<uintptr_t> operands, int line) {
   suspend(State::at_matrix, line);
 }
 
+void wait_for(const void* event, const char* kind, const char* what, int line) {
+  self().wait = {event, kind, what};
+  suspend(State::at_event, line);
+}
+
+void notify(const void* event) {
+  for (Thread* t = threads; t < threads + thread_count; ++t) {
+    if (t->state != State::at_event || t->wait.event != event) continue;
+    t->state = State::ready;
+    was_notified = true;
+  }
+}
+
+void trap(int line) { fault("trap", "calls __trap on line %d", line); }
+
+const Device& current_device() { return *current_launch->device; }
+
+void require_sm_90(const char* what, int line) {
+  if (current_device().major >= 9) return;
+  fault("illegal-instruction", "%s on line %d needs sm_90 or later", what, line);
+}
+
 Name name_of(Actor actor) {
   Name name;
-  if (actor >= kMaxThreads) {
-    snprintf(name.text, sizeof name.text, "warp %d", actor - kMaxThreads);
-  } else {
-    dim3 index = threads[actor].index;
-    snprintf(name.text, sizeof name.text, "thread (%u, %u, %u)", index.x, index.y, index.z);
+  auto print = [&](const char* format, auto... values) {
+    snprintf(name.text, sizeof name.text, format, values...);
+    return name;
+  };
+  int number = actor % kMaxThreads;
+  auto [x, y, z] = threads[number].index;
+  switch (role_of(actor)) {
+    case Role::thread: return print("thread (%u, %u, %u)", x, y, z);
+    case Role::warp: return print("warp %d", number);
+    case Role::wgmma: return print("a wgmma of warpgroup %d", number);
+    case Role::load: return print("a TMA load on mbarrier %d", number);
+    default: return print("a TMA store of thread (%u, %u, %u)", x, y, z);
   }
-  return name;
 }
 
 void fault(const char* kind, const char* format, ...) {
