@@ -10,6 +10,8 @@ from tvm import ir
 
 from metasched.rules import Axis, OpenExtent, divisors, rounded_up
 
+_LONGEST_VECTOR = 16
+
 Index = Callable[[int], Any]
 """Gives a number, or an open extent, as an expression."""
 
@@ -27,7 +29,11 @@ class Group:
     @classmethod
     def flat(cls, axes: Sequence[Axis], tile: int) -> "Group":
         moving = tuple(axis for axis in axes if axis.extent > 1) or tuple(axes[-1:])
-        return cls(moving, tile, (tile,) if len(moving) == 1 else (1,) * len(moving))
+        if len(moving) < 2:
+            return cls(moving, tile, (tile,) * len(moving))
+        # The order is the same with any run that divides. TVM then sees that vectors are whole.
+        run = 1 if moving[-1].is_open else math.gcd(moving[-1].extent, tile, _LONGEST_VECTOR)
+        return cls(moving, tile, (*[1] * (len(moving) - 1), run))
 
     def in_boxes(self) -> "Group":
         """With the tile as the box that overhangs least, and of those the longest in memory."""
