@@ -170,8 +170,13 @@ inline void for_each_cell(const char* verb, const void* address, size_t bytes, V
 }
 
 inline bool concurrent(const Region& region, Access past, Actor actor) {
-  if (past.time >= settled) return !precedes(past, actor);
-  return !region.shared && past.time != 0 && past.time < block_start;
+  if (past.time < settled) return !region.shared && past.time != 0 && past.time < block_start;
+  return uses_clocks ? !precedes(past, actor) : past.actor != actor || past.several;
+}
+
+[[gnu::noinline]] void keep_read(Cell& cell) {
+  earlier_reads.push_back({cell.read, cell.earlier});
+  cell.earlier = earlier_reads.size();
 }
 
 inline void note_read(const Region& region, Cell& cell, Actor actor) {
@@ -183,8 +188,7 @@ inline void note_read(const Region& region, Cell& cell, Actor actor) {
   } else if (cell.read.time < settled) {
     cell.earlier = 0;
   } else if (cell.read.actor != actor) {
-    earlier_reads.push_back({cell.read, cell.earlier});
-    cell.earlier = earlier_reads.size();
+    keep_read(cell);
   }
   cell.read = {now, actor, false};
 }

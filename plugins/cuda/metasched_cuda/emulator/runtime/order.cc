@@ -18,7 +18,6 @@ constexpr Actor kBlock = actor_for(Role::block, 0);
 uint32_t interval_start;
 uint32_t common[2 * kFenced];  // What every thread knew at the last __syncthreads.
 Clock clocks[kMaxThreads];     // What each has learnt since.
-bool has_learnt;
 Clock warpgroup_clock;  // What all threads of the wgmma that is being checked have learnt.
 
 struct Start {
@@ -34,7 +33,7 @@ auto position_of(Entries& entries, Actor actor) {
 }
 
 Clock& clock_to_change(Actor thread) {
-  has_learnt = true;
+  uses_clocks = true;
   return clocks[thread];
 }
 
@@ -68,17 +67,17 @@ void reset_time() {
 }
 
 void order_block() {
-  for (int thread = 0; has_learnt && thread < kMaxThreads; ++thread) {
+  for (int thread = 0; uses_clocks && thread < kMaxThreads; ++thread) {
     for (auto [actor, time] : clocks[thread].entries) common[actor] = std::max(common[actor], time);
     clocks[thread].entries.clear();
   }
-  has_learnt = false;
   for (auto last = in_flight.begin(); last != in_flight.end();) {
     last = last->second.time <= common[last->first] ? in_flight.erase(last) : std::next(last);
   }
   common[kBlock] = tick();
   interval_start = now;
-  if (in_flight.empty()) settled = now;
+  uses_clocks = !in_flight.empty();
+  if (!uses_clocks) settled = now;
 }
 
 // The next block may get the same shared memory. Writes to global memory finish by themselves.
@@ -103,6 +102,7 @@ void learn(Actor actor, uint32_t time) { clock_to_change(running.actor).advance(
 
 void begin_async(Actor actor) {
   tick();
+  uses_clocks = true;
   in_flight[actor] = {now, running.actor};
   if (role_of(actor) != Role::wgmma) return;
   const Clock* first = clocks + running.actor / kWarpgroupSize * kWarpgroupSize;

@@ -77,6 +77,7 @@ void require_sm_90(const char* what, int line);
 // Time ticks whenever threads synchronise, and between blocks.
 inline uint32_t now, block_start;
 inline uint32_t settled;  // The block's accesses before this time, of every role, are over.
+inline bool uses_clocks;  // Otherwise only its own accesses since then are over for an actor.
 inline uint32_t tick() { return now++; }
 
 struct Access {
