@@ -1,10 +1,10 @@
-"""Everything that has never met a GPU, in under ten minutes and with no network.
+"""Check and time everything that needs a GPU, in under ten minutes and with no network.
 
     python benchmarks/gpu_first_contact --prepare     here: writes build/gpu-kit.xz
     python3 benchmarks/gpu_first_contact -o results   there, in a copy of the checkout and the kit
     metasched records merge results/records.db        here again
 
-It has run only on a mock of a GPU. steps.py lists what it does.
+steps.py lists what it does, and README.md what the machine needs.
 """
 
 import argparse

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib
+import itertools
 import json
+import multiprocessing
 import platform
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,18 +18,22 @@ from pathlib import Path
 import numpy as np
 
 import metasched
+import versus
 from kit import CHECKOUT
 from metasched.quick_import import without_torch
+from products import TABLE, TUNED, Product
 from running import Found, Step
 
 SPACES = sorted(path.stem for path in CHECKOUT.glob("spaces/cuda*.yaml"))
 FASTEST = "cuda-tensorcore"
 LIBRARIES = ("torch", "cupy")
-DENSE, SQUARE, TINY = (1024, 4096, 1024), (4096, 4096, 4096), (16, 32, 16)
+DENSE, TINY = (1024, 4096, 1024), (16, 32, 16)
 """m, n and k of float16 matmuls. The first is BERT-large's."""
 CHECKED = [
     "dense:m=200,n=136,k=264,act=relu,dtype=float16",
     "conv2d:h=14,w=14,ci=16,co=32,k=3,pad=1,dtype=float16",
+    "conv2d:n=2,h=15,w=15,ci=64,co=72,k=3,stride=2,pad=1,dtype=float16",
+    "dense:m=1..300,n=256,k=2048,act=gelu,dtype=float16",
     "matmul:m=96,n=160,k=208,dtype=int8",
     "batch_matmul:b=4,m=64,n=64,k=64,dtype=bfloat16",
     "softmax:m=20..40,n=100..300",
@@ -40,6 +47,7 @@ MODEL = """<ir_version: 10, opset_import: ["": 17]>
 SMALL_MODEL = """<ir_version: 10, opset_import: ["": 17]>
     net (int64[64] ids) => (float16[64, 128] y) { y = Gather(table, ids) }"""
 WEIGHTS = {"table": (100, 128), "up": (128, 512), "down": (512, 128), "scale": (128,)}
+_BUILDS_AT_ONCE = 5
 
 
 @dataclass(frozen=True)
@@ -59,21 +67,21 @@ def plan(setting: Setting) -> list[Step]:
     def step(name, seconds, function, *arguments, **options) -> Step:
         return Step(name, seconds, partial(_start, function, setting, *arguments), **options)
 
-    spaces, shapes, checked = SPACES, [DENSE, SQUARE], CHECKED
+    spaces, first, checked, table, tuned_too = SPACES, _matmul(DENSE), CHECKED, TABLE, TUNED
     if setting.is_small:
-        spaces, shapes, checked = [FASTEST], [TINY], [_matmul(TINY)]
-    first, *larger = map(_matmul, shapes)
-    timed = [] if setting.is_small else [first, *larger]  # Its sanitized bundle has cuBLAS too.
+        spaces, first, checked, table, tuned_too = [FASTEST], _matmul(TINY), [_matmul(TINY)], [], []
+    on_torch = {"needs": "torch", "holds_gpu": True}
     return [
         step("machine", 30, machine),
-        *(step(f"tune {first} in {space}", 80, tune, first, space, 17) for space in spaces),
         step("model", 100, model, needs="onnxruntime", holds_gpu=True),
         *(step(f"check {w} in {s}", 50, check, w, s) for w in checked for s in spaces),
+        step("table: build", 150, defaults, table),
+        step("table: time what was built", 90, libraries, table, **on_torch),
         *(step(f"sanitize {s}", 80, bundle, checked[0], s, 6, "--sanitize") for s in spaces),
         *(step(f"arrays of {x}", 50, arrays, x, needs=x, holds_gpu=True) for x in LIBRARIES),
-        step("time PyTorch", 40, pytorch, shapes, needs="torch", holds_gpu=True),
-        *(step(f"time cuBLAS on {w}", 80, bundle, w, FASTEST, 1) for w in timed),
-        *(step(f"tune {w} in {FASTEST}", 120, tune, w, FASTEST, 9) for w in larger),
+        *(step(f"sample {first} in {space}", 80, tune, first, space, 17) for space in spaces),
+        *(step(f"table: tune {product}", 70, tuned, product, 40) for product in tuned_too),
+        step("table: time what was tuned", 60, libraries, tuned_too, **on_torch),
     ]
 
 
@@ -185,16 +193,43 @@ def arrays(setting: Setting, name: str) -> Found:
     return Found(figures, errors)
 
 
-def pytorch(_: Setting, shapes: list[tuple[int, int, int]]) -> Found:
-    """Its product is float16, so it writes half as many bytes as the others."""
-    import torch
-    from torch.utils.benchmark import Timer
+def defaults(setting: Setting, chosen: list[Product]) -> Found:
+    """What `build` makes of each with no records, for `libraries`."""
+    with ProcessPoolExecutor(_BUILDS_AT_ONCE, multiprocessing.get_context("spawn")) as pool:
+        warnings = pool.map(partial(_start, _build, setting), chosen)
+        return Found({"built": len(chosen)}, [*itertools.chain.from_iterable(warnings)])
 
+
+def _build(setting: Setting, product: Product) -> list[str]:
+    options = {"space": FASTEST, "target": "cuda", "db": setting.folder() / "empty.db"}
+    output = setting.scratch / f"build {product}"
+    return metasched.build(_workload(product), output=output, **options).warnings
+
+
+def _workload(product: Product) -> metasched.Workload:
+    """With its weights out of the L2, as in a model."""
+    return metasched.Workload.of(product.tensors(), name=str(product), constants=["w"]).cold()
+
+
+def tuned(setting: Setting, product: Product, seconds: float) -> Found:
+    """For `libraries` too."""
+    options = {"space": FASTEST, "target": "cuda", "db": setting.db, "time": seconds}
+    output = setting.scratch / f"tune {product}"
+    result = metasched.tune(_workload(product), output=output, **options)
+    errors = [f"{n} trials: {cause}" for cause, n in result.failures.items() if _is_fault(cause)]
+    return Found({"trials": result.trials, "us": _microseconds(result.latency_s)}, errors)
+
+
+def libraries(setting: Setting, chosen: list[Product]) -> Found:
+    """Whatever the earlier steps have built or tuned, beside cuBLAS or cuDNN."""
     figures = {}
-    for m, n, k in shapes:
-        a, b = (torch.randn(x, dtype=torch.float16, device="cuda") for x in ((m, k), (k, n)))
-        timing = Timer("a @ b", globals={"a": a, "b": b}).blocked_autorange(min_run_time=0.5)
-        figures[f"{m}x{n}x{k}_us"] = _microseconds(timing.median)
+    for product in chosen:
+        found = {way: setting.scratch / f"{way} {product}" for way in ("build", "tune")}
+        if found := {way: folder for way, folder in found.items() if folder.exists()}:
+            times = versus.compare(product, list(found.values()))
+            figures[str(product)] = dict(
+                zip([*found, "peer"], np.round(times, 2).tolist(), strict=True)
+            )
     return Found(figures)
 
 

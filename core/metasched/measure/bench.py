@@ -44,6 +44,7 @@ RUN_SECONDS = 3.0
 _USUAL_COMPILE_SECONDS = 0.2
 _SLOWEST_FLOPS = 5e7
 _SLOWEST_BYTES = 2e7
+_DEVICE_FLOPS = 3e10
 _COPIES = 16
 """Of a workload's tensors, that its check may hold."""
 
@@ -210,7 +211,7 @@ class Bench(Executor["Bench"]):
         return self._weights[model]
 
     def cases(self, workload: Workload) -> tuple[Case, ...]:
-        """Inputs and expected outputs, computed on the processor at first use."""
+        """Inputs and expected outputs, computed at first use."""
         if workload.key not in self._cases:
             self._cases[workload.key] = self._make_cases(workload)
         found = self._cases[workload.key]
@@ -219,12 +220,20 @@ class Bench(Executor["Bench"]):
         return tuple(itertools.chain.from_iterable(found))
 
     def _make_cases(self, workload: Workload) -> list[list[Case]] | Failure:
-        make = partial(make_cases, workload, Builder(self._host, self._host.target(None, None)))
-        draws = [partial(make, n, self.new_folder()) for n in range(len(STYLES))]
+        builder, pool = Builder(self._host, self._host.target(None, None)), self.workers
+        if self._is_for_device(workload):
+            builder, pool = self.builder, self._runner_for(workload)
+        draws = [
+            partial(make_cases, workload, builder, n, self.new_folder()) for n in range(len(STYLES))
+        ]
         limits = self._limits(workload, COMPILING.seconds + 4 * self.patience(workload))
-        return all_or_failure(
-            self.workers.map(draws, Limits(limits.seconds, limits.memory, "compile"))
-        )
+        return all_or_failure(pool.map(draws, Limits(limits.seconds, limits.memory, "compile")))
+
+    def _is_for_device(self, workload: Workload) -> bool:
+        """The processor is preferred, since it shares no compiler with the device's kernels."""
+        backend, target = self.builder.backend, self.builder.target
+        is_heavy = workload.flops > _DEVICE_FLOPS and self.checker is self.builder
+        return is_heavy and backend.plain_program(workload, target) is not None
 
     def _runner_for(self, workload: Workload) -> Pool:
         """A runner keeps the last workload's arrays, which count against the next one's limit."""

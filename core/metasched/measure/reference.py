@@ -89,7 +89,8 @@ class Case:
 def make_cases(workload: Workload, builder: Builder, number: int, folder: Path) -> list[Case]:
     """In one of the styles. Kernels are timed on real numbers."""
     style, rng = STYLES[number], np.random.default_rng(number)
-    func = reference_program(Schedule(workload, builder.target))
+    plain = builder.backend.plain_program(workload, builder.target)
+    func = plain or reference_program(Schedule(workload, builder.target))
     built = builder.compile(workload, func, folder / "reference")
     executable, cases = builder.open(built), list[Case]()
     for sizes in (workload.typical, *workload.checked_on) if style.is_whole else workload.timed_on:

@@ -16,8 +16,11 @@ from metasched_runtime.executable import Executable as Executable
 from metasched_runtime.signature import Signature
 
 if TYPE_CHECKING:
+    from tvm.tirx import PrimFunc
+
     from metasched.ir.linkage import Entry
     from metasched.ir.staging import Staged
+    from metasched.ir.workload import Workload
 
 _RENAMED = (("why_cannot_run", "obstacle"), ("check_target", "stand_in"))
 """Methods of `Backend`: today's name, and the released one."""
@@ -69,6 +72,13 @@ class Backend(ABC):
         raise UsageError(f"schedules for {target} cannot be checked on this machine.")
 
     obstacle, stand_in = why_cannot_run, check_target
+
+    def plain_program(self, workload: Workload, target: Target) -> PrimFunc | None:
+        """For a device: the workload with no more of a schedule than it takes to run there.
+
+        It gives the expected outputs of workloads that would take the processor too long.
+        """
+        return None
 
     def cores(self) -> int:
         """Asked of the host's back end: how many cores this process may use."""

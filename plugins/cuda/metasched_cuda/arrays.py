@@ -1,4 +1,4 @@
-"""A caller's array on the GPU, read through DLPack. This has met only mocks of such arrays."""
+"""A caller's array on the GPU, read through DLPack."""
 
 import ctypes
 import functools

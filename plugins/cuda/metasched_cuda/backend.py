@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
-from metasched import MetaschedError, UsageError
+from metasched import MetaschedError, UsageError, Workload
 from metasched.backends import WEIGHTS, Backend, Entry, Executable, Signature, Staged
 from metasched.rules import Reject, Target
 
 from . import driver, emulator, nvcc
 from .architecture import UNNAMED_DEVICE, CudaTarget, describe
+from .binding import PLAIN
 from .executable import CudaEntry, CudaExecutable
 from .host import render
 from .linking import entry_name, link
@@ -77,6 +79,9 @@ class CudaBackend(Backend):
 
     def check_target(self, target: Target) -> Target:
         return dataclasses.replace(_cuda(target), is_emulated=True)
+
+    def plain_program(self, workload: Workload, target: Target) -> tirx.PrimFunc:
+        return PLAIN.run(workload, target).func
 
     def source(self, staged: Staged, target: Target) -> str:
         with _lowering():

@@ -5,7 +5,7 @@ import math
 from tvm import ir, tirx
 
 from metasched.backends import size_params
-from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, divisors, find
+from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, Space, divisors, find
 
 from .on_chip.vectors import VECTORS
 
@@ -46,6 +46,10 @@ class BindThreads(Rule):
         outer, inner = sch.split(sch.fuse(*independent), [None, threads])
         sch.bind(outer, "blockIdx.x")
         sch.bind(inner, "threadIdx.x")
+
+
+PLAIN = Space("plain", "cuda", (BindThreads(),))
+"""The original loops, with threads for the results. It is the standard for other schedules."""
 
 
 def is_bound(loop: Loop) -> bool:

@@ -46,4 +46,4 @@ class MockGpu(CudaBackend):
 
 
 def _with_a_made_up_clock(library):
-    library.time = lambda name, arguments, _: library.call(name, arguments) or MADE_UP_SECONDS
+    library.time = lambda name, arguments, *_: library.call(name, arguments) or MADE_UP_SECONDS

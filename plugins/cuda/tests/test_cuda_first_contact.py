@@ -39,11 +39,11 @@ def test_every_step_passes_and_the_records_can_be_merged(tmp_path, cli):
     environment = machine.environment | {"PYTHONPATH": f"{machine.folder}:{TESTS}"}
     subprocess.run([sys.executable, COMMAND, "--small", "-o", "out"], env=environment)
     report = json.loads(Path("out/report.json").read_text())
-    rehearsed = {name: step for name, step in report.items() if "torch" not in name.lower()}
+    rehearsed = {name: step for name, step in report.items() if not re.search("torch|table", name)}
     assert {name: step["errors"] for name, step in rehearsed.items() if step["errors"]} == {}
     figures = {name.split()[0]: step["figures"] for name, step in rehearsed.items()}
-    assert set(figures) == {"machine", "tune", "model", "check", "sanitize", "arrays"}
-    assert figures["tune"]["default_us"] == figures["sanitize"]["cublas_us"] == 1000
+    assert set(figures) == {"machine", "sample", "model", "check", "sanitize", "arrays"}
+    assert figures["sample"]["default_us"] == figures["sanitize"]["cublas_us"] == 1000
     assert figures["model"]["latency_us"] == 1000
     assert cli("records", "merge", "out/records.db").status == 0
     assert re.search(r"matmul.*Mock GPU", cli("records").out)

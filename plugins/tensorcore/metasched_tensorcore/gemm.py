@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir
 
 from metasched.rules import (
     Axis,

@@ -10,7 +10,7 @@ import numpy as np
 from metasched.rules import Choice, Plan, Value
 
 from .priors import Pipeline, Priors, Tiles
-from .waves import Config, Problem, microseconds
+from .waves import Config, Costs, Problem, microseconds
 
 V = TypeVar("V", bound=Value)
 
@@ -55,7 +55,10 @@ class WarpgroupTiles(Priors):
         for instruction, slabs, warpgroups, steps, stages in options:
             m, n, k = instruction.shape
             config = Config(m * slabs * warpgroups, n, k * steps, warpgroups, stages)
-            fits = config.shared_bytes(itemsize) + _BARRIER_BYTES <= self.target.max_shared_bytes
+            fits = (
+                stages * config.stage_bytes(itemsize) + _BARRIER_BYTES
+                <= self.target.max_shared_bytes
+            )
             if fits and slabs * m * n <= _MOST_SUMS * instruction.lanes.threads:
-                times[config] = microseconds(problem, config, self.target)
+                times[config] = microseconds(problem, config, self.target, Costs())
         return times

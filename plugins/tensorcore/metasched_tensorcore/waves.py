@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from metasched.rules import GpuTarget
 
+_RESERVED_BYTES = 2048  # Of shared memory, for a block's barriers and for the system.
+_OTHER_REGISTERS = 32
+_WARPGROUP = 128
+
 
 class Problem(NamedTuple):
     batch: int
@@ -12,6 +16,7 @@ class Problem(NamedTuple):
     columns: int
     depth: int
     itemsize: int
+    """Of an operand."""
 
 
 class Config(NamedTuple):
@@ -21,22 +26,61 @@ class Config(NamedTuple):
     warpgroups: int
     stages: int
 
-    def shared_bytes(self, itemsize: int) -> int:
-        return self.stages * (self.rows + self.columns) * self.depth * itemsize
+    def stage_bytes(self, itemsize: int) -> int:
+        return (self.rows + self.columns) * self.depth * itemsize
 
 
-def microseconds(problem: Problem, config: Config, target: GpuTarget) -> float:
-    blocks = (
-        problem.batch
-        * math.ceil(problem.rows / config.rows)
-        * math.ceil(problem.columns / config.columns)
+class Costs(NamedTuple):
+    """In microseconds, on an H100. `benchmarks/gpu_waves.py` fits them."""
+
+    launch: float = 1.5
+    block: float = 1.0
+    """To fill the pipeline, and to drain it."""
+    result: float = 0.05
+    """For a thousand results to leave the registers."""
+    products: float = 0.33
+    """For a multiprocessor to sum a million products of 16-bit operands."""
+    iteration: float = 0.2
+    """The least for one, with its barrier and its instructions."""
+    latency: float = 0.6
+    """From a fetch to its arrival."""
+    fetched: float = 0.014
+    """For a multiprocessor to fetch a thousand bytes from the L2."""
+    streamed: float = 0.4
+    """For the device to read a million bytes of its memory."""
+
+
+def microseconds(problem: Problem, config: Config, target: GpuTarget, costs: Costs) -> float:
+    batch, rows, columns, depth, itemsize = problem
+    blocks = batch * math.ceil(rows / config.rows) * math.ceil(columns / config.columns)
+    queue = math.ceil(blocks / target.multiprocessors)
+    together = min(queue, _resident(config, itemsize, target))
+    results, stage_bytes = config.rows * config.columns, config.stage_bytes(itemsize)
+
+    # What a block needs of its multiprocessor, which those that share one take turns at.
+    own = _larger(
+        costs.products * results * config.depth * itemsize / 2e6, costs.fetched * stage_bytes / 1e3
     )
-    each = max(
-        config.rows * config.columns * config.depth / 3.3e6,
-        (config.rows + config.columns) * config.depth * 2 / 6e4,
-        0.2,
-        0.7 / (config.stages - 2) * 0.7,
-    )
-    return 2 + math.ceil(blocks / target.multiprocessors) * (
-        1 + math.ceil(problem.depth / config.depth) * each
-    )
+    # What it waits for, while the others work.
+    idle = _larger(costs.iteration, costs.latency / (config.stages - 2))
+    iterations, finish = math.ceil(depth / config.depth), costs.result * results / 1e3
+
+    def wave(count: int) -> float:
+        alone = costs.block + iterations * _larger(own, idle) + finish
+        return _larger(alone, count * (iterations * own + finish)) if count > 1 else alone * count
+
+    busy = queue // together * wave(together) + wave(queue % together)
+    streaming = costs.streamed * batch * (rows + columns) * depth * itemsize / 1e6
+    return costs.launch + _larger(busy, streaming)
+
+
+def _resident(config: Config, itemsize: int, target: GpuTarget) -> int:
+    """How many blocks a multiprocessor holds at once."""
+    shared = config.stages * config.stage_bytes(itemsize) + _RESERVED_BYTES
+    registers = config.rows * config.columns + _OTHER_REGISTERS * _WARPGROUP * config.warpgroups
+    return max(1, min(target.max_shared_bytes // shared, target.block_registers // registers))
+
+
+def _larger(a: float, b: float) -> float:
+    """Rounded off, since two limits that are close to each other both show."""
+    return float((a**4 + b**4) ** 0.25)

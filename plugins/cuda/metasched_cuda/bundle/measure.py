@@ -56,7 +56,7 @@ def main(is_sanitized: bool) -> None:
     names = list(manifest["programs"])
     with tempfile.TemporaryDirectory() as scratch:
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # All of it before any timing.
-            refusals = list(pool.map(lambda x: _compile(nvcc, manifest["arch"], x, scratch), names))
+            refusals = list(pool.map(lambda x: _compile(nvcc, x, scratch), names))
         reference = refusals[0] or _in_child("trial", [REFERENCE], scratch)
         if "cause" in reference:
             sys.exit(f"the reference program failed. Is there a GPU?\n{reference['detail']}")
@@ -82,8 +82,10 @@ def _tool(name: str) -> str:
     return found or sys.exit(f"{name} is not on PATH or under CUDA_HOME.")
 
 
-def _compile(nvcc: str, arch: str, name: str, scratch: str) -> Outcome | None:
-    command = [nvcc, f"-arch={arch}", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v"]
+def _compile(nvcc: str, name: str, scratch: str) -> Outcome | None:
+    # Each file's head says how to build it.
+    architecture = (_HERE / f"{name}.cu").read_text().partition("//   nvcc ")[2].split()[0]
+    command = [nvcc, architecture, "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v"]
     if name == CUBLAS:  # The loader may not know where the toolkit is.
         command += ["-lcublas", f"-Xlinker=-rpath={Path(nvcc).resolve().parents[1] / 'lib64'}"]
     command += ["-o", f"{scratch}/{name}.so", f"{_HERE / name}.cu"]

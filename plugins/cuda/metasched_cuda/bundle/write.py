@@ -23,7 +23,7 @@ from metasched.searching import (
 
 from .. import library
 from ..architecture import CudaTarget
-from ..binding import BindThreads
+from ..binding import PLAIN
 from . import cublas, measure
 
 _PATTERN = 8191
@@ -47,8 +47,7 @@ def write_bundle(
         rng, subject = random.Random(seed), session.program.tasks[0].workload
         recipes = [Recipe(), *(Recipe(rng.getrandbits(32), explore=1.0) for _ in range(n - 1))]
         drawn = _draw(session, session.space, recipes)
-        # The original loops, with a thread for each result, are the standard for the others.
-        (reference,) = _draw(session, Space("reference", "cuda", (BindThreads(),)), [Recipe()])
+        (reference,) = _draw(session, PLAIN, [Recipe()])
         candidates = {f"candidate_{number:03}": c for number, c in enumerate(drawn)}
 
         programs, sources = {}, {}

@@ -25,7 +25,7 @@ def dealt_to_threads(body: tirx.Stmt) -> Any:
     def dealt(node: tirx.AttrStmt) -> tirx.Stmt:
         if node.attr_key != "thread_extent" or node.node.thread_tag != "threadIdx.x":
             return node
-        for buffer in [x.buffer for x in find(node, tirx.AllocBuffer)]:
+        for buffer in dict.fromkeys(x.buffer for x in find(node, tirx.AllocBuffer)):
             if buffer.scope() == SCOPE:
                 node = _dealt(node, buffer, node.node.var, int(node.value))
         return node

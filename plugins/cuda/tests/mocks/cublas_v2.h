@@ -5,6 +5,7 @@ enum cublasStatus_t { CUBLAS_STATUS_SUCCESS };
 enum { CUBLAS_OP_N, CUBLAS_OP_T, CUDA_R_16F, CUDA_R_32F, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT };
 
 static cublasStatus_t cublasCreate(cublasHandle_t*) { return CUBLAS_STATUS_SUCCESS; }
+static cublasStatus_t cublasSetStream(cublasHandle_t, cudaStream_t) { return CUBLAS_STATUS_SUCCESS; }
 
 static float element(const void* matrix, int type, int op, long start, int ld, int row, int column) {
   long at = start + (op == CUBLAS_OP_N ? row + column * ld : column + row * ld);

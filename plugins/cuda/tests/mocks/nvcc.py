@@ -19,15 +19,15 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 emulator = importlib.import_module("metasched_cuda.emulator")
 
 source = Path(sys.argv[-1]).read_text()
-events = "  Event start, stop;"
+untimed = r"return check\(name, cudaErrorNotSupported\);"
 for old, new in [
-    (events, events + "*milliseconds = runs; return metasched_call(name, parameters);"),
+    (untimed, "*milliseconds = runs; return metasched_call(name, lists[0]);"),
     ("<cublas_v2.h>", f'"{Path(__file__).with_name("cublas_v2.h")}"'),
     ("properties.name", '"Mock GPU"'),
     *json.loads(Path(__file__).with_name("edits.json").read_text()),
 ]:
     source = re.sub(old, new, source)
-emulator.compile_library(source, sys.argv[1].removeprefix("-arch="), Path(sys.argv[-2]))
+emulator.compile_library(source, sys.argv[1].rpartition("=")[2], Path(sys.argv[-2]))
 for kernel in set(re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)):
     print(f"Compiling entry function '{kernel}'\nFunction properties for {kernel}")
     print("0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads\nUsed 16 registers")
