@@ -65,6 +65,32 @@ def test_build_passes_over_a_wrong_default(tmp_path):
     assert "1 of 128 elements" in result.warnings[0]
 
 
+def test_a_sites_fallbacks_come_between_its_default_and_the_untuned_program(tmp_path):
+    def schedule(sch):
+        ways = metasched.Choice(["best", "older", "oldest"], fallbacks=["older", "oldest"])
+        if sch.sample("way", ways) == "oldest":
+            sch.parallel(sch.loops(sch.blocks()[0])[0])
+        else:
+            Sabotage(faults=("kernel-is-wrong",)).rewrite(sch)
+
+    result = metasched.build(SMALL, output=tmp_path / "out", space=schedule)
+    assert result.sources == ["defaults"] and len(result.warnings) == 2
+
+
+def test_the_tolerance_follows_the_narrowest_type_on_a_values_path():
+    def relative(narrows_input, narrows_sum):
+        def rounded(value, is_rounded):
+            return value.astype("float16").astype("float32") if is_rounded else value
+
+        x, k = te.placeholder((8, 16), name="x"), te.reduce_axis((0, 16))
+        total = te.compute((8,), lambda i: te.sum(rounded(x[i, k], narrows_input), k))
+        y = te.compute((8,), lambda i: rounded(total[i], narrows_sum))
+        return Tolerance.of(testing.workload([x, y])).relative
+
+    assert relative(False, True) > np.finfo("float16").eps
+    assert relative(True, False) == relative(False, False) < 1e-5
+
+
 def expectation(workload, expected):
     return Expectation("y", expected, Tolerance.of(testing.workload(workload)))
 

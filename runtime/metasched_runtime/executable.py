@@ -66,7 +66,7 @@ class Executable(ABC):
     def cold_timer(
         self, run: Callable[..., object], values: Sequence[Any]
     ) -> Callable[[int], float]:
-        """As `timer`, with the constants out of the caches at each call, as a model's weights are."""
+        """As `timer`, with the constants out of the caches, as a large model's weights are."""
         timer = self.timer(run, values)
 
         def time_calls(calls: int) -> float:

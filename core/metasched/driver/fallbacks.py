@@ -36,20 +36,21 @@ def fallbacks(
             yield Fallback("records", candidate, record.latency)
         else:
             warnings.append(f"passed over a record of {workload.name}: {FOREIGN.detail}.")
-    last: Candidate | Failure | None = None
+    tried = set()
     for fallback in itertools.count():
         default = proposer.attempt([Recipe(fallback=fallback)], Deadline())[0]
-        if _identity(default) == _identity(last):  # No site has a further fallback.
+        if (identity := _identity(default)) in tried:  # No site has a further fallback.
             break
-        if isinstance(last := default, Failure):
+        tried.add(identity)
+        if isinstance(default, Failure):
             warnings.append(f"passed over the defaults of {workload.name}: {default}")
         else:
-            yield Fallback("defaults", last)
+            yield Fallback("defaults", default)
     yield Fallback("untuned", UNTUNED)
 
 
-def _identity(outcome: Candidate | Failure | None) -> str:
-    return outcome.fingerprint if isinstance(outcome, Candidate) else str(outcome)
+def _identity(outcome: Candidate | Failure) -> object:
+    return outcome.cause if isinstance(outcome, Failure) else outcome.decisions
 
 
 def best_kernel(session: Session, store: Store, workload: Workload) -> Fallback:

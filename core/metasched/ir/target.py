@@ -76,6 +76,9 @@ class CpuTarget(Target):
 class GpuTarget(Target):
     """A GPU: blocks of threads, which run in warps and share a small memory."""
 
+    VECTOR_ACCESSES: ClassVar[str] = "metasched.vector_accesses"
+    """Annotates a short loop: unroll it, and load and store its consecutive elements as vectors."""
+
     multiprocessors: int
     """How many blocks it takes to occupy a large device of this architecture."""
     max_shared_bytes: int

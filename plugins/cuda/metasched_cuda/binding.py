@@ -7,8 +7,6 @@ from tvm import ir, tirx
 from metasched.backends import size_params
 from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, Space, divisors, find
 
-from .on_chip.vectors import VECTORS
-
 _VECTOR_BYTES = 16
 _BUSY_THREADS = 256  # For each multiprocessor.
 _THREADS = {32: 1, 64: 2, 128: 4, 256: 6, 512: 2, 1024: 1}
@@ -25,10 +23,7 @@ class BindThreads(Rule):
 
     def finish(self, sch: Schedule, block: Block) -> None:
         loops = sch.loops(block)
-        if not isinstance(sch.target, GpuTarget):
-            return
-        if any(map(is_bound, loops)):
-            _store_in_vectors(sch, block, loops[-1])
+        if not isinstance(sch.target, GpuTarget) or any(map(is_bound, loops)):
             return
         independent = _independent_loops(sch, block) or [
             sch.add_unit_loop(loops[0] if loops else block)
@@ -37,7 +32,7 @@ class BindThreads(Rule):
             lanes = sch.sample("lanes", Choice(widths, widths.values()))
             if lanes > 1:
                 independent[-1], vector = sch.split(independent[-1], [None, lanes])
-                sch.annotate(vector, VECTORS, 1)
+                sch.annotate(vector, GpuTarget.VECTOR_ACCESSES, 1)
         results = math.prod(map(sch.extent, independent))
         if any(loop.extent is None for loop in independent):
             results = max(results, sch.target.warp_size)  # Other calls may have far more.
@@ -54,16 +49,6 @@ PLAIN = Space("plain", "cuda", (BindThreads(),))
 
 def is_bound(loop: Loop) -> bool:
     return bool(loop.node.kind == tirx.ForKind.THREAD_BINDING)
-
-
-def _store_in_vectors(sch: Schedule, block: Block, loop: Loop) -> None:
-    """For a block that finishes a thread's own tile of results."""
-    info = sch.info(block)
-    if not info or info.is_reduction or info.write.buffer.scope() != "global":
-        return
-    is_plain = loop.is_serial and loop in sch.own_loops(block) and not loop.node.annotations
-    if is_plain and loop.extent in divisors(_VECTOR_BYTES)[1:]:
-        sch.annotate(loop, VECTORS, 1)
 
 
 def _widths(sch: Schedule, block: Block, results: int) -> dict[int, float]:

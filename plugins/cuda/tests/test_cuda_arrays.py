@@ -168,7 +168,7 @@ def test_bad_arrays_are_refused_before_any_launch(built):
 @pytest.mark.parametrize(("total", "written"), [(-1, "w"), (-2, "total")])
 def test_a_check_sees_a_write_to_the_copy_of_an_input(built, total, written):
     executable = CudaExecutable(OwnedLibrary(built), Signature(ARGUMENTS, kept=(0,)))
-    executable.library.time = lambda name, values, _: executable.library.call(name, values) or 1
+    executable.library.time = lambda name, values, *_: executable.library.call(name, values) or 1
     run = executable.prepare_for_check([W if written == "w" else np.full(8, -1, "f4")])
     values = [np.arange(8, dtype="i4"), X, np.full(8, total, "f4"), X, *np.empty((3, 8), "f4")]
     with pytest.raises(WrongResult, match=f"its input '{written}'"):

@@ -2,15 +2,19 @@
 
 import contextlib
 import fcntl
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import metasched
 from cuda_harness import kernel
 from cuda_machine import Machine
-from metasched import ArtifactError, MachineError, UsageError
-from metasched.searching import Store, study_summaries
-from metasched_cuda import nvcc
+from metasched import ArtifactError, MachineError, UsageError, testing
+from metasched.backends import Builder
+from metasched.measure import bench
+from metasched.searching import Store, open_session, study_summaries
+from metasched_cuda import executable, nvcc
 from metasched_cuda.architecture import describe
 from metasched_cuda.backend import CudaBackend
 from metasched_cuda.host import render
@@ -75,7 +79,7 @@ def test_a_broken_nvcc_stops_the_run(machine, tmp_path):
 def test_who_is_blamed_for_each_status(machine, tmp_path):
     """The status of a launch or an allocation is its argument here."""
     machine.edit_sources(
-        (r"cudaLaunchKernel\([\w, ]*\)", "cudaError_t(*(int*)arguments[0])"),
+        (r"cudaLaunchKernelEx\(.*\.\.\.\)", "cudaError_t(unpack<int>(slots...))"),
         (r"cudaMalloc\(device, bytes\)", "cudaError_t(bytes)"),
     )
     nvcc.compile_library(render(kernel("")), "sm_90", tmp_path / "x.so")
@@ -121,6 +125,43 @@ def test_another_gpu_loads_the_code_or_is_named(capability, status, message, tmp
     with pytest.raises(ArtifactError, match=message) if message else contextlib.nullcontext():
         library = open_library(tmp_path / "x.so", SM_90)
         assert list(library.library.signatures) == ["run"]
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_code_for_sm_90a_loads_on_no_later_gpu(capability, tmp_path, monkeypatch):
+    Machine(tmp_path / "machine", capability).enter(monkeypatch)
+    nvcc.compile_library(render(replace(kernel(""), arch="sm_90a")), "sm_90a", tmp_path / "x.so")
+    refusal = pytest.raises(ArtifactError, match=r"cuda:sm_90a, which Mock GPU \(cuda:sm_100\)")
+    with refusal if capability > 90 else contextlib.nullcontext():
+        assert open_library(tmp_path / "x.so", SM_90).library.arch == "sm_90a"
+
+
+@pytest.mark.slow
+def test_the_device_computes_what_a_heavy_workload_should_give(machine, monkeypatch):
+    monkeypatch.setattr(bench, "_DEVICE_FLOPS", 0)
+    with open_session(MATMUL, {"target": "cuda"}) as session:
+        workload = session.program.tasks[0].workload
+        a, b, c = (case := session.bench.cases(workload)[0]).load(workload.arguments)
+        assert (case.folder.parent / "reference" / "kernel.cu").exists()
+    np.testing.assert_allclose(c, a @ b, atol=1e-5)
+
+
+def test_cold_calls_take_turns_over_copies_of_the_constants(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(executable, "_BEYOND_L2_BYTES", 2 * 16 * 16 * 4)
+    subject, backend = testing.workload(MATMUL, ["b"]), CudaBackend()
+    builder = Builder(backend, target := backend.target(None, None))
+    opened = builder.open(
+        builder.compile(subject, backend.plain_program(subject, target), tmp_path / "k")
+    )
+    a, b, c = np.random.default_rng(0).standard_normal((3, 16, 16), "float32")
+    weights, time = [], opened.library.time
+    opened.library.time = lambda *given: weights.append(given[1][0].address) or time(*given)
+    timer = opened.cold_timer(opened.prepare([b]), [a, c])
+    for _ in range(4):
+        c[:] = 0
+        timer(1)
+        np.testing.assert_allclose(c, a @ b, atol=1e-5)
+    assert len(set(weights)) == 3 and weights[3] == weights[0]
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_a_library_has_ptx_and_launches_on_the_given_stream(tmp_path):
     mocks = """
     #include <cuda_runtime.h>
     extern "C" { void* launched_on; }
-    #define cudaLaunchKernel(f, grid, block, values, bytes, on) (launched_on = on, cudaSuccess)
+    #define cudaLaunchKernelEx(config, ...) (launched_on = (config)->stream, cudaSuccess)
     #define cudaGetDevice(device) (*(device) = 0, cudaSuccess)
     #define cudaFuncSetAttribute(...) cudaSuccess
     #define cudaDeviceSynchronize() cudaSuccess

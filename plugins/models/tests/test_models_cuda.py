@@ -23,4 +23,4 @@ def test_a_half_precision_transformer_on_tensor_cores(tmp_path):
     )
     assert set(result.sources) == {"defaults"}, result.warnings
     assert 0 < result.relative_error < 5e-3
-    assert "mma_sync" in next(result.artifact.glob("*.cu")).read_text()
+    assert "wgmma" in next(result.artifact.glob("*.cu")).read_text()

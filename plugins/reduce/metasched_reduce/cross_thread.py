@@ -124,9 +124,10 @@ def _leading_rows(sch: Schedule, block: Block, info: BlockInfo) -> int:
             rows = len(source.write.shape)
             if rows < len(extents) and list(source.write.shape) == extents[:rows]:
                 return rows
-        elif source and not source.is_reduction and sch.axis_loops(producer):
-            if rows := _leading_rows(sch, producer, info):
-                return rows
+        elif not source or source.is_reduction or not sch.axis_loops(producer):
+            continue
+        elif rows := _leading_rows(sch, producer, info):
+            return rows
     return 0
 
 

@@ -1,6 +1,6 @@
 """Moving tiles into shared memory and fragments, and the sums out of them."""
 
-from metasched.rules import Block, Loop, Plan, Role, Schedule
+from metasched.rules import Block, GpuTarget, Loop, Plan, Role, Schedule
 
 from .intrinsics import SHARED, Instruction, Tile
 from .rewriting import BOX, STAGED, STEPS
@@ -32,7 +32,7 @@ def accumulate(sch: Schedule, block: Block, plan: Plan, instruction: Instruction
     sch.set_scope(block, 0, instruction.accumulator.scope)
     sch.reverse_compute_at(finished, warp)
     instruction.lanes.deal(sch, finished)
-    sch.annotate(sch.loops(finished)[-1], "cuda.vector_accesses", 1)
+    sch.annotate(sch.loops(finished)[-1], GpuTarget.VECTOR_ACCESSES, 1)
     if STAGED in finished.node.annotations:
         (result,) = sch.consumers(finished)
         sch.set_scope(finished, 0, SHARED)

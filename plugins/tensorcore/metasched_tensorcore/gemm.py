@@ -30,7 +30,8 @@ from .intrinsics import LAYOUTS, Instruction, oriented
 from .windows import Window
 
 BATCH, ROWS, COLUMNS, DEPTH = range(4)
-_MOST_OVERHANG = 1.6  # TMA gains about so much, and boxes that add more work are not worth it.
+WITHOUT_TMA = 1.6
+"""About how much longer a kernel takes if its threads fetch the operands."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Gemm:
     def of(
         cls, sch: Schedule, block: Block, instruction: Instruction, tile: Sequence[int]
     ) -> "Gemm":
-        """For a thread block's rows, columns and depth. In boxes, if TMA then gets an operand."""
+        """For a thread block's rows, columns and depth. In boxes, if that pays for TMA."""
         product = Contraction.of(sch.info(block))
         assert product
         axes = [[product.info.axes[axis] for axis in group] for group in product.groups]
@@ -56,8 +57,7 @@ class Gemm:
         if not instruction.reads_shared or all(group.is_boxed for group in flat.groups):
             return flat
         boxed = flat._in_boxes()
-        gains = any(boxed.windows[side] and not boxed.is_constant(side) for side in (0, 1))
-        return boxed if gains and boxed.work <= _MOST_OVERHANG * flat.work else flat
+        return boxed if boxed.is_fed_by_tma and boxed.work <= WITHOUT_TMA * flat.work else flat
 
     @property
     def operands(self) -> tuple[Operand, Operand]:
@@ -100,6 +100,11 @@ class Gemm:
             self.window(self._unpadded(operand.value), self.sides(side), [DEPTH])
             for side, operand in enumerate(self.operands)
         ]
+
+    @property
+    def is_fed_by_tma(self) -> bool:
+        """A constant that is no window is packed into one."""
+        return all(window or self.is_constant(side) for side, window in enumerate(self.windows))
 
     def window(self, value: Any, sides: Sequence[int], exact: Sequence[int]) -> Window | None:
         if not self.instruction.reads_shared:

@@ -1,4 +1,4 @@
-"""The rule. It draws tiles in instructions, and leaves tiling and staging to the rules for those."""
+"""The rule. It draws the tiles, and leaves tiling and staging to the rules for those."""
 
 import math
 

@@ -1,14 +1,16 @@
 """Which tiles suit wgmma: each site prefers the values that the model of `waves.py` finds fast."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
 
 from metasched.rules import Choice, Plan, Value
 
+from .gemm import COLUMNS, WITHOUT_TMA, Gemm
 from .priors import Pipeline, Priors, Tiles
 from .waves import Config, Costs, Problem, microseconds
 
@@ -25,7 +27,7 @@ _SHARPNESS = 6  # A tenth slower by the model is about half as likely.
 
 class WarpgroupTiles(Priors):
     def draw(self) -> Tiles:
-        times = self._times()
+        times = {config: self._time(config) for config in self._configs()}
         rows, columns = self._draw("tile", times, lambda x: (x.rows, x.columns))
         warpgroups = self._draw("warpgroups", times, lambda x: x.warpgroups)
         instruction = next(row for row in self.rows if row.shape[1] == columns)
@@ -35,7 +37,9 @@ class WarpgroupTiles(Priors):
 
     def draw_pipeline(self, plan: Plan) -> Pipeline:
         tile, warpgroups = tuple(math.prod(x[1:]) for x in plan.tiles[1:]), plan.tiles[1][2]
-        times = {x: time for x, time in self._times().items() if x[:4] == (*tile, warpgroups)}
+        problem = Problem(*self.sizes, self._itemsize)
+        own = (config for config in self._configs() if config[:4] == (*tile, warpgroups))
+        times = {config: microseconds(problem, config, self.target, Costs()) for config in own}
         return Pipeline(None, True, self._draw("pipeline_depth", times, lambda x: x.stages))
 
     def _draw(self, site: str, times: dict[Config, float], value: Callable[[Config], V]) -> V:
@@ -48,17 +52,30 @@ class WarpgroupTiles(Priors):
             del times[config]
         return drawn
 
-    def _times(self) -> dict[Config, float]:
-        itemsize = np.dtype(self.rows[0].operands[0]).itemsize
-        problem, times = Problem(*self.sizes, itemsize), {}
+    def _configs(self) -> Iterator[Config]:
         options = itertools.product(self.rows, _SLABS, _WARPGROUPS, _STEPS, _STAGES)
         for instruction, slabs, warpgroups, steps, stages in options:
             m, n, k = instruction.shape
             config = Config(m * slabs * warpgroups, n, k * steps, warpgroups, stages)
-            fits = (
-                stages * config.stage_bytes(itemsize) + _BARRIER_BYTES
-                <= self.target.max_shared_bytes
-            )
-            if fits and slabs * m * n <= _MOST_SUMS * instruction.lanes.threads:
-                times[config] = microseconds(problem, config, self.target, Costs())
-        return times
+            shared = stages * config.stage_bytes(self._itemsize) + _BARRIER_BYTES
+            has_registers = slabs * m * n <= _MOST_SUMS * instruction.lanes.threads
+            if has_registers and shared <= self.target.max_shared_bytes:
+                yield config
+
+    def _time(self, config: Config) -> float:
+        gemm = self._gemm(config.rows, config.depth)
+        batch, rows, _, depth = (int(group.size) for group in gemm.groups)
+        problem = Problem(batch, rows, self.sizes[COLUMNS], depth, self._itemsize)
+        slowdown = 1 if gemm.is_fed_by_tma else WITHOUT_TMA
+        return slowdown * microseconds(problem, config, self.target, Costs())
+
+    @functools.cached_property
+    def _gemm(self) -> Callable[[int, int], Gemm]:
+        """Rows and depth decide how far boxes overhang, and whether the operands are windows."""
+        first = self.rows[0]
+        tile = functools.partial(Gemm.of, self.sch, self.block, first)
+        return functools.cache(lambda rows, depth: tile((rows, first.shape[1], depth)))
+
+    @property
+    def _itemsize(self) -> int:
+        return np.dtype(self.rows[0].operands[0]).itemsize

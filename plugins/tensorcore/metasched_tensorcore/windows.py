@@ -30,7 +30,7 @@ class Window:
     def of(
         cls, value: Any, rows: Group, columns: Group, exact: Sequence[Group], index: Index
     ) -> "Window | None":
-        """For a tile of `value`. Past the end of an `exact` group, it must be outside the tensor."""
+        """For a tile of `value`. An `exact` group's padding must be outside the tensor."""
         tests, zero = [], tirx.const(0, value.ty.dtype)
         while is_call(value, "if_then_else") and tvm_ffi.structural_equal(value.args[2], zero):
             tests, value = [*tests, value.args[0]], value.args[1]

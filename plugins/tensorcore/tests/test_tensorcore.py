@@ -1,21 +1,24 @@
 """Use-Tensor-Core. Programs are checked in the emulator, and nothing here runs on a GPU."""
 
+import json
+import lzma
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from tvm import te
 
 import metasched
-from metasched.testing import assert_conforms, draw
+from metasched.testing import assert_conforms, draw, load_space
 from metasched_cuda.architecture import describe
 
 SPACE = "cuda-tensorcore"
 GPU = describe("sm_80")
 
 
-def uses_wmma(sch):
-    return "tvm_mma_sync" in sch.func.script()
+def uses_tensor_cores(sch):
+    return any(step.op == "tensorize" for step in sch.trace().steps)
 
 
 def chained_with_two_outputs():
@@ -44,7 +47,7 @@ def chained_with_two_outputs():
 )
 def test_each_kind_of_contraction_is_one_right_kernel(definition, without_nvcc):
     sch = draw(definition, SPACE, GPU)
-    assert uses_wmma(sch)
+    assert uses_tensor_cores(sch)
     assert len({sch.loops(block)[0] for block in sch.blocks()}) == 1
     assert_conforms(definition, SPACE, target="cuda:sm_80", samples=2)
 
@@ -52,7 +55,7 @@ def test_each_kind_of_contraction_is_one_right_kernel(definition, without_nvcc):
 @pytest.mark.slow
 def test_every_side_of_a_product_may_be_open(without_nvcc):
     spec, settings = "matmul:m=20..40,n=20..40,k=20..40,dtype=float16", {"target": "cuda:sm_80"}
-    assert uses_wmma(draw(spec, SPACE, GPU))
+    assert uses_tensor_cores(draw(spec, SPACE, GPU))
     assert metasched.sample(spec, 2, check=True, space=SPACE, **settings).correct == 2
 
 
@@ -78,7 +81,7 @@ def test_a_constant_is_padded_ahead_of_time(without_nvcc, tmp_path):
 )
 def test_the_ordinary_rules_take_what_it_declines(definition, arch):
     sch = draw(definition, SPACE, describe(arch))
-    assert not uses_wmma(sch)
+    assert not uses_tensor_cores(sch)
     assert any(step.rule == "gpu-tiling" and step.op == "bind" for step in sch.trace().steps)
 
 
@@ -86,7 +89,7 @@ def test_the_ordinary_rules_take_what_it_declines(definition, arch):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 def test_the_ptx_has_mma_instructions(tmp_path):
     workload = "matmul:m=256,n=256,k=256,dtype=float16"
-    assert metasched.sample(workload, 1, output=tmp_path, space=SPACE, target="cuda:sm_90").valid
+    assert metasched.sample(workload, 1, output=tmp_path, space=SPACE, target="cuda:sm_80").valid
     subprocess.run(["nvcc", "-arch=sm_80", "-ptx", "sample_000.cu"], cwd=tmp_path, check=True)
     assert "mma.sync" in (tmp_path / "sample_000.ptx").read_text()
 
@@ -94,3 +97,18 @@ def test_the_ptx_has_mma_instructions(tmp_path):
 def test_without_the_plugin_the_space_says_what_is_needed():
     with pytest.raises(metasched.UsageError, match="plugin 'tensorcore' is needed"):
         metasched.sample("paper:GMM", space=SPACE, disable_plugins=["tensorcore"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["wmma", "mma"])
+def test_a_trace_that_a_release_stored_is_still_right(family, without_nvcc):
+    """They were timed on an H100."""
+    stored = Path(__file__).with_name("fixtures") / "traces-format-1.json.xz"
+    trace = metasched.Trace.loads(json.loads(lzma.decompress(stored.read_bytes()))[family])
+    intrinsics = load_space(SPACE).intrinsics
+
+    def replayed(sch):
+        sch.rewrite(metasched.replay(sch.func, trace, intrinsics))
+
+    spec = "dense:m=200,n=136,k=264,act=relu,dtype=float16"
+    assert metasched.sample(spec, 1, check=True, space=replayed, target="cuda:sm_90").correct == 1

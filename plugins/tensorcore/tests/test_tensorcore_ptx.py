@@ -1,68 +1,19 @@
-"""mma.sync, the swizzle and cp.async. Programs run in the emulator, and never on a GPU."""
+"""mma.sync, the swizzle and cp.async. Programs run in the emulator."""
 
 import re
 import shutil
 import subprocess
 from dataclasses import replace
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
-import numpy as np
 import pytest
-import tvm
-from numpy.testing import assert_array_equal
-from tvm import te
 
 from metasched.testing import draw, workload
 from metasched_cuda import emulator, nvcc
 from metasched_cuda.architecture import describe
-from metasched_cuda.host import render
 from metasched_cuda.library import DeviceFault
-from metasched_cuda.lowering import lower
+from tensorcore_cases import BYTES, HALVES, SPACE, STEPS, assert_multiplies, calls, lowered, product
 
-SPACE = "cuda-tensorcore"
 MMA = {"instruction": "mma"}
-STEPS = "use-tensor-core/steps"
-
-
-def lowered(definition, pinned=None, arch="sm_80"):
-    return lower(tvm.IRModule({"run": draw(definition, SPACE, describe(arch), pinned).func}), arch)
-
-
-def product(left, right, dtypes, *, m=40, n=48, k=160):
-    """`left` and `right` name each operand's axes, such as "ik"."""
-    sizes, total = {"i": m, "j": n, "k": k}, "int32" if "int" in dtypes[0] else "float32"
-    a, b = (
-        te.placeholder([sizes[axis] for axis in axes], dtype, name)
-        for axes, dtype, name in zip((left, right), dtypes, "ab", strict=True)
-    )
-
-    def element(i, j):
-        at = {"i": i, "j": j, "k": te.reduce_axis((0, k), "k")}
-        x, y = (t[tuple(map(at.get, axes))].astype(total) for t, axes in ((a, left), (b, right)))
-        return te.sum(x * y, at["k"])
-
-    return [a, b, te.compute((m, n), element, "c")]
-
-
-def assert_multiplies(program, left="ik", right="kj"):
-    """On integers, whose sums are exact. 8-bit types get their whole range."""
-    *inputs, result = program.functions[-1].parameters
-    rng, output = np.random.default_rng(0), np.empty(result.shape, result.dtype)
-    bounds = {"int8": (-128, 128), "uint8": (0, 256)}
-    a, b = (rng.integers(*bounds.get(p.dtype, (-8, 9)), p.shape) for p in inputs)
-    with emulator.load(render(program), program.arch) as library:
-        arrays = (x.astype(p.dtype).view("uint8") for x, p in zip((a, b), inputs, strict=True))
-        arguments = [*map(library.upload, arrays), library.allocate(result.nbytes)]
-        library.call("run", arguments)
-        library.download(arguments[-1], output.view("uint8"))
-    assert_array_equal(output, np.einsum(f"{left},{right}->ij", a, b))
-
-
-def calls(program, name):
-    return len(re.findall(rf"^ +{name}", program.kernel_source, re.MULTILINE))
-
-
-HALVES, BYTES = ("float16",) * 2, ("int8",) * 2
 
 
 @pytest.mark.slow
@@ -71,7 +22,7 @@ HALVES, BYTES = ("float16",) * 2, ("int8",) * 2
     [
         ("ik", "kj", HALVES, {"warp": (2, 2), "pipeline_depth": 4}),
         ("ki", "jk", HALVES, {"lanes0": 2, "lanes1": 4, "pipeline_depth": 2}),
-        ("ik", "jk", HALVES, {"lanes0": 1, "swizzle": False, "store_lanes": 1}),
+        ("ik", "jk", HALVES, {"lanes0": 1, "swizzle": False}),
         ("ki", "kj", ("bfloat16",) * 2, {"async_copies": False, "pipeline_depth": 2}),
         ("ik", "jk", BYTES, {"warp": (2, 1)}),
         ("ki", "kj", ("uint8",) * 2, {}),
@@ -96,7 +47,8 @@ def test_mma_multiplies_every_type_in_every_layout(left, right, dtypes, pinned):
 )
 def test_wmma_loads_bytes_from_aligned_tiles(left, right, pinned):
     """The emulator refuses a tile that starts 16 bytes into a row."""
-    assert_multiplies(lowered(product(left, right, BYTES), pinned), left, right)
+    program = lowered(product(left, right, BYTES), {"instruction": "wmma"} | pinned)
+    assert_multiplies(program, left, right)
 
 
 @pytest.mark.slow
@@ -149,10 +101,18 @@ def test_constant_bytes_are_transposed_ahead_of_time():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])
-def test_defaults_use_none_of_this(dtype):
-    source = lowered(f"matmul:m=4096,n=4096,k=4096,dtype={dtype}", arch="sm_90").kernel_source
-    assert "wmma::mma_sync" in source
-    assert not re.search(r"ldmatrix|mma\.sync|cp\.async| \^ ", source)
+@pytest.mark.parametrize(
+    ("arch", "instructions"),
+    [("sm_80", {"ldmatrix", "mma.sync", "cp.async.cg"}), ("sm_90", {"wgmma", "cp.async.bulk"})],
+)
+def test_the_default_is_the_best_family_of_the_target(arch, instructions, dtype):
+    definition = product("ik", "jk", (dtype, dtype), m=4096, n=4096, k=4096)
+    source = lowered(definition, arch=arch).kernel_source
+    assert (
+        set(re.findall(r"ldmatrix|w?g?mma\b(?:\.sync)?|cp\.async\.(?:cg|bulk)", source))
+        >= instructions
+    )
+    assert ("wgmma" in source) == (arch == "sm_90") and "wmma::" not in source
 
 
 def test_turing_is_offered_neither_instruction():

@@ -12,6 +12,7 @@ from .levels import split_into_levels
 STRUCTURE = "SSSRRSRS"
 _WORTH_TILING = 2
 _GOOD_BAND = 8
+_VECTORS = (2, 4, 8, 16)
 
 
 class GpuTiling(Rule):
@@ -95,8 +96,12 @@ class GpuTiling(Rule):
         plan.roles[Role.LANE] = levels[6] + levels[7]
 
     def finish(self, sch: Schedule, block: Block) -> None:
-        if plan := sch.own_plan(block):
-            sch.decompose_reduction(block, plan.roles[Role.REDUCTION][0])
+        if not (plan := sch.own_plan(block)):
+            return
+        for result in sch.consumers(block) if plan.has_accumulator else ():
+            if (loops := sch.own_loops(result)) and loops[-1].extent in _VECTORS:
+                sch.annotate(loops[-1], GpuTarget.VECTOR_ACCESSES, 1)
+        sch.decompose_reduction(block, plan.roles[Role.REDUCTION][0])
 
 
 def _in_bands(sch: Schedule, blocks: list[Loop]) -> list[Loop]:

@@ -23,7 +23,7 @@ _PARTS = (2, 3, 4, 6, 8, 9, 12, 16, 32)
 _TILE = 64  # About the smallest side of a tile that is computed at full speed.
 _RUN_BYTES = 128  # A part's share of a row is whole cache lines.
 _WORTH_A_LAUNCH = 1 << 11
-"""The bytes of each row that a part must spare a block, to pay for the kernel that adds the parts."""
+"""The bytes of each row that a block must be spared, to pay for the kernel that adds the parts."""
 
 
 class SplitReduction(Rule):

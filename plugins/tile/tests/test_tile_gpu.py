@@ -47,3 +47,33 @@ def test_padding_and_the_epilogue_join_the_convolutions_kernel():
 )
 def test_samples_are_right(definition, without_nvcc):
     assert_conforms(definition, "cuda", target="cuda:sm_80", samples=3)
+
+
+def launches(sch):
+    return len({sch.loops(block)[0] for block in sch.blocks()})
+
+
+@pytest.mark.parametrize(
+    ("definition", "count"),
+    [
+        ("dense:m=16,n=1024,k=4096,act=relu", 2),
+        ("conv2d:h=7,w=7,ci=512,co=512,k=3,pad=1", 2),
+        ("dense:m=4096,n=1024,k=4096,act=relu", 1),
+        ("matmul:m=16,n=1024,k=4099", 1),
+    ],
+)
+def test_a_long_sum_is_split_where_tiles_are_few(definition, count):
+    assert launches(draw(definition, "cuda", GPU)) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "definition", ["dense:m=1..9,n=24,k=2048,act=relu", "conv2d:h=4,w=4,ci=256,co=8,k=3,pad=1"]
+)
+def test_a_split_sum_is_right(definition, without_nvcc):
+    assert_conforms(definition, "cuda", applies="split-reduction", target="cuda:sm_80", samples=2)
+
+
+def test_a_transposed_convolution_multiplies_no_zeros():
+    steps = draw("paper:T2D", "cuda", GPU).trace().steps
+    assert any(step.rule == "skip-zeros" for step in steps)

@@ -3,7 +3,7 @@
 They run once the blocks are gone and each buffer has its final size. A rule asks for them with:
 
     the scope `warp.fragment`       for a matrix that is spread over the threads' registers
-    `cuda.vector_accesses` on a loop  to load and store its consecutive elements as vectors
+    `GpuTarget.VECTOR_ACCESSES`     on a loop, to load and store its elements as vectors
     `cuda.swizzle` on a loop        to swizzle the shared tile that the loop fills or empties
     `cuda.matrix_descriptor(p)`     an external call, for what wgmma must know of such a tile
     `cuda.box` on a loop            to have TMA make the loop's copy

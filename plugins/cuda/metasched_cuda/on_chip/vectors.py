@@ -13,16 +13,16 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from metasched.rules import find, is_call, substitute
+from metasched.rules import GpuTarget, find, is_call, substitute
 
 from .offsets import first_lane, flat, itemsize
 
-VECTORS = "cuda.vector_accesses"
+_MARK = GpuTarget.VECTOR_ACCESSES
 _WIDEST = 16
 
 
 def with_vector_accesses(body: tirx.Stmt) -> Any:
-    change = (tirx.For, lambda loop: _merged(loop) if VECTORS in loop.annotations else loop)
+    change = (tirx.For, lambda loop: _merged(loop) if _MARK in loop.annotations else loop)
     return tvm_ffi.structural_map(body, change)
 
 
