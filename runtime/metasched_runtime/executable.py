@@ -52,7 +52,7 @@ class Executable(ABC):
     def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
         """A function that calls `run(*values)` n times, and gives the seconds that took.
 
-        It leaves the outputs in `values`, where they are checked.
+        Given 0, it brings the last call's outputs to `values` if they are elsewhere, for a check.
         """
 
         def time_calls(calls: int) -> float:
@@ -74,7 +74,7 @@ class Executable(ABC):
             for _ in range(calls):
                 self.evict(run)
                 seconds += timer(1)
-            return seconds
+            return seconds if calls else timer(0)
 
         return time_calls
 

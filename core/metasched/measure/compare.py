@@ -11,6 +11,7 @@ from metasched.errors import WrongResult
 from metasched.ir.exprs import constant, find
 from metasched.ir.open_sizes import specialised
 from metasched.ir.workload import Workload
+from metasched.measure.fence import is_as, snapshot
 from metasched_runtime.signature import Array
 
 _PIECE = 1 << 14
@@ -54,6 +55,8 @@ class Expectation:
         self, name: str, expected: Array, tolerance: Tolerance, slack: Array | None = None
     ) -> None:
         self._slack = None if slack is None else slack.reshape(-1)
+        self._accepted = snapshot(expected)
+        """The last output that passed. Candidates that sum in the same order give the same bits."""
         self._name = name
         self._tolerance = tolerance
         self._is_float = expected.dtype.kind not in "iub"
@@ -69,6 +72,12 @@ class Expectation:
 
     def check(self, actual: Array, declared_error: float = 0.0) -> None:
         """Raise `WrongResult` unless `actual` is close enough."""
+        if not is_as(self._accepted, actual):
+            self._compare(actual, declared_error)
+            if not declared_error:
+                self._accepted = snapshot(actual)
+
+    def _compare(self, actual: Array, declared_error: float) -> None:
         actual = _widened(actual) if self._is_float else actual
         flat = actual.reshape(-1)
         # Piece by piece, so that the temporaries stay in cache.

@@ -43,6 +43,15 @@ def bits(array: Array) -> Array:
     return array.reshape(-1).view(f"u{array.itemsize}")
 
 
+def snapshot(array: Array) -> bytearray:
+    return bytearray(bits(array).data)
+
+
+def is_as(before: bytearray, array: Array) -> bool:
+    """Whether it has the bits of that snapshot. This takes a fraction of NumPy's time."""
+    return before == bits(array).data
+
+
 def perturb_heap() -> None:
     """Have glibc fill new memory with garbage. Fresh pages are zero, which hides a missing init."""
     libc = ctypes.CDLL(None)

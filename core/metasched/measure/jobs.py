@@ -8,14 +8,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from metasched.errors import WrongResult
 from metasched.ir.workload import Workload
 from metasched.language.trial import Failure
 from metasched.measure.builder import Builder, Built, bind
 from metasched.measure.compare import Expectation, Tolerance
-from metasched.measure.fence import bits, fenced, misaligned, perturb_heap, poisoned
+from metasched.measure.fence import fenced, is_as, misaligned, perturb_heap, poisoned, snapshot
 from metasched.measure.reference import Case
 from metasched.measure.timing import DriftReference, Timer, calls_for, quick_latency, sample
 from metasched.plugins.backend import Executable
@@ -35,14 +33,14 @@ class _Fixture:
         self.drift = DriftReference()
         self._poison = case.poison
         self._outputs: list[tuple[Array, Expectation]] = []
-        self._inputs: list[tuple[Array, Array]] = []
+        self._inputs: list[tuple[bytearray, Array]] = []
         for position, argument in enumerate(workload.arguments):
             value, original = self.values[position], originals[position]
             if argument.kind == "output":
                 expectation = Expectation(argument.name, original, tolerance, case.slack(position))
                 self._outputs.append((value, expectation))
             else:
-                self._inputs.append((bits(value), bits(original)))
+                self._inputs.append((snapshot(original), value))
 
     def check(self, executable: Executable, built: Built) -> None:
         with self.checking(built):
@@ -56,7 +54,7 @@ class _Fixture:
             poisoned(output, self._poison)
         yield
         self.compare(built)
-        if not all(np.array_equal(now, before) for now, before in self._inputs):
+        if not all(is_as(before, now) for before, now in self._inputs):
             raise WrongResult("the kernel wrote to one of its inputs.")
 
     def compare(self, built: Built) -> None:
@@ -82,6 +80,7 @@ def trial(
     """Check the kernel, then time it: briefly, if it clearly loses to `rival` seconds."""
     timer, first, fixtures = _checked_timer(builder, workload, cases, built)
     latency = quick_latency(timer, first, rival)
+    timer(0)
     for fixture in fixtures:
         fixture.compare(built)  # A race, or state kept between calls, may show only now.
     return fixtures[0].drift.correct(timer, latency)
@@ -103,6 +102,7 @@ def race(
         calls = calls_for(timer(1))
         while True:
             latency = sample(timer, calls)
+            timer(0)
             for fixture in fixtures:
                 fixture.compare(built)  # So many calls are the best chance to see a data race.
             yield latency
@@ -140,6 +140,7 @@ def _checked_timer(
             )
             timers.append(timer)
             firsts.append(timer(1))
+            timer(0)
     return functools.partial(_mean_calls, timers), statistics.fmean(firsts), timed
 
 

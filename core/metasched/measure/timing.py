@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 Timer = Callable[[int], float]
-"""Makes that many calls, and gives the seconds they took."""
+"""Makes that many calls, and gives the seconds they took. With 0, it fetches their outputs."""
 
 _SAMPLE_SECONDS = 0.002
 _TRIAL_SECONDS = 0.012

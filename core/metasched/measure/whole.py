@@ -71,6 +71,7 @@ class _Entry:
         samples: list[float] = []
         while len(samples) < _MIN_SAMPLES or time.perf_counter() < end:
             samples.append(timer(calls) / calls)
+        timer(0)
         return statistics.median(samples), self._outputs(values)
 
     def _values(self, inputs: Values) -> list[Array]:

@@ -104,11 +104,12 @@ class CudaExecutable(Executable):
         turns = collections.deque([*own, *arguments[len(own) :]] for own in constants)
 
         def time_calls(calls: int) -> float:
+            if not calls:
+                run.download(copies)
+                return 0.0
             first, *others = turns
-            seconds = calls * self.library.time(self.function, first, calls, others)
             turns.rotate(-calls)
-            run.download(copies)  # What the timed calls wrote is checked too.
-            return seconds
+            return calls * self.library.time(self.function, first, calls, others)
 
         return time_calls
 
@@ -207,8 +208,8 @@ class _Run:
 
 def _require_unchanged(library: Library, inputs: Iterable[_Copy]) -> None:
     for argument, array, buffer in inputs:
-        library.download(buffer, now := np.empty(buffer.nbytes, np.uint8))
-        if not np.array_equal(now, _bytes(array)):
+        library.download(buffer, now := bytearray(buffer.nbytes))
+        if now != _bytes(array).data:
             raise WrongResult(f"the kernel wrote to its input '{argument.name}'.")
 
 

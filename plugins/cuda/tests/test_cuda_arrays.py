@@ -172,7 +172,7 @@ def test_a_check_sees_a_write_to_the_copy_of_an_input(built, total, written):
     run = executable.prepare_for_check([W if written == "w" else np.full(8, -1, "f4")])
     values = [np.arange(8, dtype="i4"), X, np.full(8, total, "f4"), X, *np.empty((3, 8), "f4")]
     with pytest.raises(WrongResult, match=f"its input '{written}'"):
-        executable.timer(run, values)(1)
+        list(map(executable.timer(run, values), (1, 0)))
 
 
 def test_a_released_artifact_takes_only_host_arrays(built):

@@ -160,6 +160,7 @@ def test_cold_calls_take_turns_over_copies_of_the_constants(machine, tmp_path, m
     for _ in range(4):
         c[:] = 0
         timer(1)
+        timer(0)
         np.testing.assert_allclose(c, a @ b, atol=1e-5)
     assert len(set(weights)) == 3 and weights[3] == weights[0]
 

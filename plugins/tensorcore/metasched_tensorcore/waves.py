@@ -33,21 +33,23 @@ class Config(NamedTuple):
 class Costs(NamedTuple):
     """In microseconds, on an H100. `benchmarks/gpu_waves.py` fits them."""
 
-    launch: float = 1.5
+    launch: float = 1.0
     block: float = 1.0
     """To fill the pipeline, and to drain it."""
-    result: float = 0.05
+    result: float = 0.0525
     """For a thousand results to leave the registers."""
-    products: float = 0.33
+    products: float = 0.297
     """For a multiprocessor to sum a million products of 16-bit operands."""
     iteration: float = 0.2
     """The least for one, with its barrier and its instructions."""
-    latency: float = 0.6
+    latency: float = 0.44
     """From a fetch to its arrival."""
-    fetched: float = 0.014
+    fetched: float = 0.0094
     """For a multiprocessor to fetch a thousand bytes from the L2."""
-    streamed: float = 0.4
+    streamed: float = 0.35
     """For the device to read a million bytes of its memory."""
+    narrow: float = 33.0
+    """The bytes that each row of a tile costs there, beyond its own."""
 
 
 def microseconds(problem: Problem, config: Config, target: GpuTarget, costs: Costs) -> float:
@@ -58,9 +60,8 @@ def microseconds(problem: Problem, config: Config, target: GpuTarget, costs: Cos
     results, stage_bytes = config.rows * config.columns, config.stage_bytes(itemsize)
 
     # What a block needs of its multiprocessor, which those that share one take turns at.
-    own = _larger(
-        costs.products * results * config.depth * itemsize / 2e6, costs.fetched * stage_bytes / 1e3
-    )
+    products = costs.products * results * config.depth * itemsize / 2e6
+    own = _larger(products, costs.fetched * stage_bytes / 1e3)
     # What it waits for, while the others work.
     idle = _larger(costs.iteration, costs.latency / (config.stages - 2))
     iterations, finish = math.ceil(depth / config.depth), costs.result * results / 1e3
@@ -71,6 +72,7 @@ def microseconds(problem: Problem, config: Config, target: GpuTarget, costs: Cos
 
     busy = queue // together * wave(together) + wave(queue % together)
     streaming = costs.streamed * batch * (rows + columns) * depth * itemsize / 1e6
+    streaming *= 1 + costs.narrow / (config.columns * itemsize)
     return costs.launch + _larger(busy, streaming)
 
 
