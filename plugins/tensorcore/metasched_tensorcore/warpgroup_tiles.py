@@ -37,7 +37,7 @@ class WarpgroupTiles(Priors):
 
     def draw_pipeline(self, plan: Plan) -> Pipeline:
         tile, warpgroups = tuple(math.prod(x[1:]) for x in plan.tiles[1:]), plan.tiles[1][2]
-        problem = Problem(*self.sizes, self._itemsize)
+        problem = Problem._make((*self.sizes, self._itemsize))
         own = (config for config in self._configs() if config[:4] == (*tile, warpgroups))
         times = {config: microseconds(problem, config, self.target, Costs()) for config in own}
         return Pipeline(None, True, self._draw("pipeline_depth", times, lambda x: x.stages))

@@ -31,7 +31,7 @@ class Window:
         cls, value: Any, rows: Group, columns: Group, exact: Sequence[Group], index: Index
     ) -> "Window | None":
         """For a tile of `value`. An `exact` group's padding must be outside the tensor."""
-        tests, zero = [], tirx.const(0, value.ty.dtype)
+        tests, zero = list[Any](), tirx.const(0, value.ty.dtype)
         while is_call(value, "if_then_else") and tvm_ffi.structural_equal(value.args[2], zero):
             tests, value = [*tests, value.args[0]], value.args[1]
         if not isinstance(value, ir.TensorLoad) or find(value.indices, ir.TensorLoad):

@@ -9,7 +9,6 @@ from tvm import tirx
 
 from metasched.rules import (
     Axis,
-    BlockInfo,
     Choice,
     Contraction,
     GpuTarget,
@@ -37,11 +36,13 @@ class SplitReduction(Rule):
     takes_open_sizes = True
 
     def rewrite(self, sch: Schedule) -> None:
-        for block in sch.blocks() if isinstance(sch.target, GpuTarget) else ():
+        if not isinstance(target := sch.target, GpuTarget):
+            return
+        for block in sch.blocks():
             product = Contraction.of(sch.info(block)) if block.node is not None else None
             if not (product and product.rows and product.columns and sch.axis_loops(block)):
                 continue
-            if len(weights := _weights(product, sch.target.multiprocessors)) > 1:
+            if len(weights := _weights(product, target.multiprocessors)) > 1:
                 parts = sch.sample(block.label, Choice(weights, weights.values()))
                 if parts > 1:
                     sch.rewrite(_in_parts(sch.func, product, parts))
@@ -63,7 +64,7 @@ def _weights(product: Contraction, multiprocessors: int) -> dict[int, float]:
 
 def _factors(product: Contraction, parts: int) -> list[int] | None:
     """How many pieces each of the sum's axes is cut into, the outermost first."""
-    factors = []
+    factors: list[int] = []
     for number in product.depth:
         axis, unit = product.info.axes[number], 1
         for read in product.info.reads:
@@ -74,7 +75,7 @@ def _factors(product: Contraction, parts: int) -> list[int] | None:
 
 
 def _in_parts(func: tirx.PrimFunc, product: Contraction, parts: int) -> tirx.PrimFunc:
-    info: BlockInfo = product.info
+    info = product.info
     rewriter, name = Rewriter(func, info.node), str(info.node.name_hint)
     spatial, pieces, steps, values = [info.axes[n] for n in info.spatial_axes], [], [], {}
     for number, factor in zip(product.depth, _factors(product, parts) or (), strict=True):
