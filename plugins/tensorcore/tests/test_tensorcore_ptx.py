@@ -76,7 +76,11 @@ def test_the_swizzle_removes_every_bank_conflict(steps, columns, passes):
     ("old", "new", "kind"),
     [
         ("wait_group 1;", "wait_group 2;", "unawaited-copy"),
-        ("wait_group_1();\n    __syncthreads();", "__syncthreads(); wait_group_1();", "data-race"),
+        (
+            "cp_async_wait_group_1();\n    __syncthreads();",
+            "__syncthreads(); cp_async_wait_group_1();",
+            "data-race",
+        ),
     ],
 )
 def test_the_pipeline_needs_its_wait_and_then_its_barrier(old, new, kind):
