@@ -24,11 +24,14 @@ from .language.primitives import replay as replay
 from .language.printing import as_python as as_python
 from .language.trace import Trace as Trace
 from .moved import AblationStep as AblationStep
+from .moved import GraphReport as GraphReport
 from .moved import InferenceSession as InferenceSession
 from .moved import OnnxBackend as OnnxBackend
+from .moved import Report as Report
 from .moved import SampleResult as SampleResult
 from .moved import TaskSummary as TaskSummary
 from .moved import ablate as ablate
+from .moved import explain as explain
 from .moved import sample as sample
 from .moved import tasks as tasks
 from .plugins.hookspecs import API_VERSION as API_VERSION
