@@ -32,6 +32,7 @@ from .moved import SampleResult as SampleResult
 from .moved import TaskSummary as TaskSummary
 from .moved import ablate as ablate
 from .moved import explain as explain
+from .moved import patch_onnxruntime as patch_onnxruntime
 from .moved import sample as sample
 from .moved import tasks as tasks
 from .plugins.hookspecs import API_VERSION as API_VERSION

@@ -9,6 +9,7 @@ _HOMES = {
     "AblationStep": ("report", "ablation"),
     "InferenceSession": ("dropin", "session"),
     "OnnxBackend": ("dropin", "onnx_backend"),
+    "patch_onnxruntime": ("dropin", "patching"),
     "torch_backend": ("dropin", "dynamo"),
     "explain": ("dropin", "report"),
     "Report": ("dropin", "report"),

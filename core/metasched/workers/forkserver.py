@@ -35,7 +35,6 @@ class Worker:
 
 class ForkServer:
     _shared: ClassVar["ForkServer | None"] = None
-    _users: ClassVar[int] = 0
     _lock: ClassVar[threading.RLock] = threading.RLock()
 
     @classmethod
@@ -44,20 +43,27 @@ class ForkServer:
         """The process's one server, which lives as long as anyone is inside this context."""
         with cls._lock:
             server = cls._shared = cls._shared or cls()
-            cls._users += 1
+            server._users += 1
         try:
             yield server
         finally:
             with cls._lock:
-                cls._users -= 1
-                if cls._users == 0:
+                server._users -= 1
+                if server._users == 0 and server is cls._shared:
                     cls._shared = None
                     server._close()
+
+    @classmethod
+    def _disown(cls) -> None:
+        """In a forked child, which must not talk to its parent's server or keep it alive."""
+        if cls._shared is not None:
+            cls._shared._connection.close()
+        cls._shared, cls._lock = None, threading.RLock()
 
     def __init__(self) -> None:
         self._scratch = Scratch()
         self.scratch = self._scratch.path
-        self._has_forked = False
+        self._users, self._has_forked = 0, False
         ours, theirs = socket.socketpair()
         environment = {**os.environ, **_ENVIRONMENT, "TMPDIR": str(self.scratch)}
         environment.pop("TVM_NUM_THREADS", None)
@@ -98,8 +104,17 @@ class ForkServer:
                 raise MetaschedError(f"the process that starts workers has died.\n{log}") from None
 
     def _close(self) -> None:
+        # Closing alone would not do, if a fork has copied the socket since it was made.
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(fileno=os.dup(self._connection.fileno())) as ours,
+        ):
+            ours.shutdown(socket.SHUT_RDWR)
         self._connection.close()
         if not self._has_forked:
             self._process.kill()  # It may still be importing.
         self._process.wait()
         self._scratch.close()
+
+
+os.register_at_fork(after_in_child=ForkServer._disown)

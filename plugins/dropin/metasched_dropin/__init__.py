@@ -1,11 +1,16 @@
 """metasched behind other libraries' interfaces.
 
 session        `InferenceSession`, as in ONNX Runtime
-onnx_backend   the standard's interface, on top of that
+options        which of ONNX Runtime's options compiled code honours
+binding        `IOBinding`, and in `values`, `OrtValue`
+content        what a model's files held when it was opened; `onnx_source` keeps it in the cache
+patching       `patch_onnxruntime`
+onnx_backend   the standard's interface, on top of a session
 dynamo         the back end of `torch.compile`
 weights        noticing that a parameter has changed
 builds         what all of them share: a model's artifact, from the cache or newly built
 cache          the folders that hold those
+forks          what a fork during a build leaves behind
 """
 
 METASCHED_API = 1

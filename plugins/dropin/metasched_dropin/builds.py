@@ -1,12 +1,15 @@
 """A model's kernel: from the cache if that is current, and otherwise built and then cached."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -15,17 +18,19 @@ from typing import Any
 import numpy as np
 
 import metasched
-from metasched import ArtifactError, Kernel, MetaschedError
+from metasched import ArtifactError, Kernel, MetaschedError, UsageError, unknown
 from metasched.backends import FallbackNode
 from metasched.searching import records_stamp
 from metasched_runtime import host
 from metasched_runtime.artifact import Artifact, file_digest
 
-from . import cache
+from . import cache, forks
 
-_NOTE, _ARTIFACT = "note.json", "artifact"
+_FORMAT = 2
+_NOTE, _ARTIFACT, _WORK = "note.json", "artifact", "work"
 _OF_BUILD = ("db", "cluster", "allow_unencrypted")
-_one_at_a_time = threading.Lock()
+_MAY_PASS = re.compile(r"passed over .*?: (compile|crash|timeout|memory):")
+"""A warning that a slower kernel was taken, for which a busy machine may be to blame."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,6 @@ class Recipe:
     """What is needed only when the cache has nothing."""
 
     workload: Any
-    files: Sequence[Path] = ()
-    """Those whose content matters, beyond what the key covers."""
     description: Any = None
     """JSON, to keep with the build."""
 
@@ -43,65 +46,158 @@ class Recipe:
 class Note:
     """What is kept beside an artifact."""
 
-    description: Any
-    files: dict[str, str]
+    description: Any = None
     error: str | None = None
-    """Why there is no artifact."""
+    """Why there is no artifact. Such a note is never kept, since the cause may pass."""
     fallbacks: list[FallbackNode] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
+    """Their keys."""
+    task_names: list[str] = field(default_factory=list)
     records: str = ""
+    is_final: bool = True
+    """If not, the next start builds it once more."""
+    is_cached: bool = False
+    """Whether this process only loaded it."""
+    build_s: float = 0.0
+    """How long this process waited for it."""
+
+
+Build = tuple[Kernel | None, Note]
+
+
+class Source:
+    """A model that keeps files of its own beside its artifact."""
+
+    def recipe(self, work: Path, entry: Path) -> Recipe:
+        """It may write to both folders, which are private. `work` goes after the build."""
+        raise NotImplementedError
+
+    def open(self, entry: Path) -> None:
+        """Take hold of those files. Raises `OSError` or `ArtifactError` if they are damaged."""
 
 
 def kernel_for(
-    identity: object, recipe: Callable[[], Recipe], options: Mapping[str, Any]
-) -> tuple[Kernel | None, Note]:
-    """`identity` stands for the model's content, and `options` are those of `tune`."""
-    with cache.entry(_key(identity, options)) as folder:
-        old = _read(folder)
-        if old and old.records == records_stamp(options.get("db"), old.tasks):
-            with contextlib.suppress(ArtifactError):  # It is damaged, so it is built again.
-                return _loaded(folder, old, options), old
-        (folder / _NOTE).unlink(missing_ok=True)
-        with _one_at_a_time:
-            note = _built(folder, recipe(), options, was_tuned=bool(old and old.tasks))
-        (folder / _NOTE).write_text(json.dumps(asdict(note)))
-        cache.make_room(folder)
-        return _loaded(folder, note, options), note
+    identity: object, recipe: Callable[[], Recipe] | Source, options: Mapping[str, Any]
+) -> Build:
+    """`identity` stands for all of the model's content, and `options` are those of `tune`."""
+    started = time.monotonic()
+    job = _Job(identity, recipe if isinstance(recipe, Source) else _InMemory(recipe), options)
+    kernel, note = job.cached() or job.built()
+    note.build_s = time.monotonic() - started
+    return kernel, note
+
+
+@dataclass(frozen=True)
+class _InMemory(Source):
+    make: Callable[[], Recipe]
+
+    def recipe(self, work: Path, entry: Path) -> Recipe:
+        return self.make()
+
+
+class _Job:
+    def __init__(self, identity: object, source: Source, options: Mapping[str, Any]) -> None:
+        self._identity, self._source, self._options = identity, source, options
+        self._key = _key(identity, options)
+        self._place = cache.place(self._key)
+
+    def cached(self, *, may_be_stale: bool = False) -> Build | None:
+        """It takes no lock and writes nothing. Any artifact under this key gives right results."""
+        note = _read(self._place)
+        if note and (may_be_stale or self._is_current(note)):
+            with contextlib.suppress(OSError, ArtifactError):  # It is damaged, or was just evicted.
+                return self._loaded(self._place), note
+        return None
+
+    def built(self) -> Build:
+        with forks.one_build_at_a_time():
+            try:
+                with cache.entry(self._key) as folder:
+                    kernel, note = self.cached() or self._built_in(folder)
+            except (OSError, ArtifactError) as error:
+                kernel, note = self._built_elsewhere(error)
+        return (kernel is None and self.cached(may_be_stale=True)) or (kernel, note)
+
+    def _built_elsewhere(self, obstacle: Exception) -> Build:
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                kernel, note = self._built_in(Path(folder))
+        except (OSError, ArtifactError) as error:
+            return None, Note(error=f"there is no place to build it in: {error}")
+        note.warnings.append(
+            f"the cache {self._place.parents[1]} cannot keep this build, so every start repeats "
+            f"it. Set METASCHED_CACHE to a folder with room that this user may write to. {obstacle}"
+        )
+        return kernel, note
+
+    def _built_in(self, folder: Path) -> Build:
+        old, work = _read(self._place), folder / _WORK
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir()
+        try:
+            note = self._attempt(self._source.recipe(work, folder), folder, old)
+            if note.error:
+                return None, note
+            note.is_final = bool(old) or not any(map(_MAY_PASS.match, note.warnings))
+            kernel = self._loaded(folder)
+            if _key(self._identity, self._options) == self._key:  # No option's file has changed.
+                (work / _NOTE).write_text(json.dumps(asdict(note)))
+                (work / _NOTE).replace(folder / _NOTE)
+            else:
+                (folder / _NOTE).unlink(missing_ok=True)
+            return kernel, note
+        finally:
+            shutil.rmtree(work, ignore_errors=True)
+            if not (folder / _NOTE).exists():
+                shutil.rmtree(folder / _ARTIFACT, ignore_errors=True)
+                for path in folder.glob("[!.]*"):
+                    path.unlink()
+
+    def _attempt(self, recipe: Recipe, folder: Path, old: Note | None) -> Note:
+        was_tuned = bool(old and old.tasks)
+        job = functools.partial(_built, folder, recipe, dict(self._options), was_tuned=was_tuned)
+        try:
+            return forks.with_sound_compiler(job)
+        except ArtifactError:
+            raise
+        except MetaschedError as error:
+            return Note(recipe.description, str(error))
+
+    def _is_current(self, note: Note) -> bool:
+        return note.is_final and note.records == records_stamp(self._options.get("db"), note.tasks)
+
+    def _loaded(self, folder: Path) -> Kernel:
+        self._source.open(folder)
+        return metasched.load(folder / _ARTIFACT, threads=self._options.get("threads"))
 
 
 def _read(folder: Path) -> Note | None:
     try:
         note = Note(**json.loads((folder / _NOTE).read_bytes()))
         note.fallbacks = [FallbackNode(**fields) for fields in note.fallbacks]  # type: ignore[arg-type]
-        is_current = all(file_digest(Path(path)) == digest for path, digest in note.files.items())
     except (OSError, ValueError, TypeError):
         return None
-    return note if is_current else None
-
-
-def _loaded(folder: Path, note: Note, options: Mapping[str, Any]) -> Kernel | None:
-    if note.error:
-        return None
-    return metasched.load(folder / _ARTIFACT, threads=options.get("threads"))
+    note.is_cached = True
+    return note
 
 
 def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tuned: bool) -> Note:
     from metasched.commands import schedules_of
 
-    note = Note(recipe.description, {str(path): file_digest(path) for path in recipe.files})
     make: Callable[..., Any] = metasched.tune
     given, of_tune = dict(options), metasched.tune.__kwdefaults__ or {}
+    known = {*of_tune, *metasched.Settings.__annotations__}
+    for name in sorted(given.keys() - known):
+        raise UsageError(unknown("keyword", name, known))
     if was_tuned or not (options.get("time") or options.get("trials")):
         make = metasched.build
         given = {key: x for key, x in options.items() if key not in of_tune or key in _OF_BUILD}
-    try:
-        result = make(recipe.workload, output=folder / _ARTIFACT, **given)
-    except MetaschedError as error:
-        note.error = str(error)
-    else:
-        note.fallbacks, note.warnings = result.fallbacks, result.warnings
-        note.tasks = [task.key for task, _ in schedules_of(Artifact.read(result.artifact))]
+    result = make(recipe.workload, output=folder / _ARTIFACT, **given)
+    note = Note(recipe.description, fallbacks=result.fallbacks, warnings=list(result.warnings))
+    for task, _ in schedules_of(Artifact.read(result.artifact)):
+        note.tasks.append(task.key)
+        note.task_names.append(task.name)
     note.records = records_stamp(options.get("db"), note.tasks)
     return note
 
@@ -109,10 +205,10 @@ def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tune
 def _key(identity: object, options: Mapping[str, Any]) -> str:
     plugins = metadata.entry_points(group="metasched")
     versions = sorted((each.name, each.dist.version) for each in plugins if each.dist)
-    machine = host.machine(), sorted(host.features()), host.cores(), shutil.which("cc")
+    machine = host.machine(), sorted(host.features()), host.cores()
     chosen = {key: x for key, x in options.items() if key != "on_progress" and x is not None}
     store = Path(chosen.pop("db")).absolute() if "db" in chosen else None
-    parts = identity, versions, machine, store, _plain(chosen)
+    parts = _FORMAT, identity, versions, machine, store, _plain(chosen)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

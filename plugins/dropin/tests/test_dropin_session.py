@@ -1,10 +1,12 @@
 """`InferenceSession`, beside ONNX Runtime's."""
 
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -15,7 +17,8 @@ from onnx import helper
 import metasched
 import simulated
 from metasched import InferenceSession, UsageError
-from metasched_dropin import builds, cache
+from metasched_dropin import builds
+from metasched_runtime.frameworks import onnx_runtime
 from small_models import Graph
 
 DIMS = {"batch": (2, 8)}
@@ -76,6 +79,7 @@ def test_it_describes_and_runs_the_model_as_onnx_runtime_does(shared):
 def test_many_threads_may_run_it(shared):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda n: assert_same(*shared[:2], None, feed(n % 23)), range(200)))
+    assert metasched.explain(shared[0]).compiled_calls >= 200
 
 
 def test_a_call_that_only_onnx_runtime_takes_is_still_answered(shared):
@@ -92,17 +96,21 @@ def test_a_bad_call_raises_what_either_library_would(shared, args):
         shared[1].run(*args)
     with pytest.raises(theirs.type) as ours:
         shared[0].run(*args)
-    assert isinstance(ours.value, UsageError)
+    for error in (ours.value, pickle.loads(pickle.dumps(ours.value))):
+        assert isinstance(error, UsageError) and isinstance(error, theirs.type)
+        assert str(error) == str(ours.value)
 
 
-def test_a_second_start_imports_no_compiler(shared):
+def test_a_second_start_needs_no_compiler(shared):
     folder = shared[2]
     code = f"""
 import sys, metasched
 session = metasched.InferenceSession("model.onnx", dims={DIMS}, db="db")
 assert session.get_inputs()[0].shape == ["batch", 16]
+(graph,) = metasched.explain(session).graphs
+assert graph.is_cached and graph.tasks and not graph.fallbacks
 assert not {{"tvm", "onnx", "onnxruntime"}} & sys.modules.keys()"""
-    environment = os.environ | {"METASCHED_CACHE": str(folder)}
+    environment = os.environ | {"METASCHED_CACHE": str(folder), "PATH": "", "CC": ""}
     subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, check=True)
 
 
@@ -138,16 +146,6 @@ def test_callers_that_start_together_share_one_build_and_obey_the_thread_count(t
     assert len(made) == 1 and '"threads": 1' in manifest.read_text()
 
 
-def test_the_cache_drops_what_was_used_least_recently(monkeypatch):
-    monkeypatch.setenv("METASCHED_CACHE_GB", "3.5e-4")
-    for moment, key in enumerate("abcad"):
-        with cache.entry(key) as folder:
-            (folder / "file").write_bytes(bytes(100_000))
-            os.utime(folder, (moment, moment))
-            cache.make_room(folder)
-    assert sorted(x.name for x in folder.parent.iterdir() if x.is_dir()) == ["a", "c", "d"]
-
-
 def test_a_model_of_which_nothing_can_be_compiled_still_runs():
     model = onnx.parser.parse_model(
         '<ir_version: 10, opset_import: ["": 20]> f (string[2] a) => (string[2] b) '
@@ -177,3 +175,43 @@ def test_it_can_replace_onnx_runtimes_class(tmp_path, monkeypatch):
     assert "NonZero" in [node.op_type for node in ours.fallbacks]
     assert_same(ours, theirs, None, {"x": g.random(16)})
     assert ours.io_binding() is not None
+
+
+def test_a_patch_reaches_modules_that_have_imported_the_class_and_can_be_undone(
+    shared, monkeypatch
+):
+    _, theirs, folder = shared
+    monkeypatch.setenv("METASCHED_CACHE", str(folder))
+    original, early, late = onnxruntime.InferenceSession, ModuleType("early"), ModuleType("late")
+    early.InferenceSession = original
+    monkeypatch.setitem(sys.modules, "early", early)
+    monkeypatch.setitem(sys.modules, "late", late)
+    with metasched.patch_onnxruntime(dims=DIMS, db=folder / "db"):
+        late.InferenceSession = onnxruntime.InferenceSession
+        ours = early.InferenceSession(folder / "model.onnx")
+        assert isinstance(ours, onnxruntime.InferenceSession)
+        assert onnx_runtime.InferenceSession is original
+    assert {x.InferenceSession for x in (early, late, onnxruntime)} == {original}
+    assert_same(ours, theirs, None, feed(3))
+    assert metasched.explain(ours).compiled_calls == 1
+
+
+def test_a_model_in_onnx_runtimes_own_format_runs(shared, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path := tmp_path / "model.ort")
+    theirs = onnxruntime.InferenceSession(shared[2] / "model.onnx", options)
+    for model in (path, path.read_bytes()):
+        with pytest.warns(UserWarning, match="own format"):
+            ours = InferenceSession(model)
+        assert_same(ours, theirs, None, feed(3))
+        report = metasched.explain(ours)
+        assert (report.framework_calls, len(report.graphs[0].fallbacks)) == (1, 1)
+
+
+@pytest.mark.parametrize("model", ["missing.onnx", b"nonsense", b""])
+def test_a_model_that_does_not_open_raises_what_either_library_would(model):
+    with pytest.raises(Exception, match=r".") as theirs:
+        onnxruntime.InferenceSession(model)
+    with pytest.raises(theirs.type) as ours:
+        InferenceSession(model)
+    assert isinstance(ours.value, UsageError)
