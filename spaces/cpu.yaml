@@ -3,7 +3,6 @@ name: cpu
 description: Register tiles, packing, fusion and vector code for processors.
 target: cpu
 requires: [conv, fastmath, fuse, inline, layout, reduce, tile, vectorize]
-prefer: {uint32: cpu-lowbit, bfloat16: cpu-dotprod, int8: cpu-dotprod, uint8: cpu-dotprod}
 rules:
   - use: fuse-stages
   - use: skip-zeros

@@ -27,5 +27,7 @@ from .driver.targeting import resolve_target as resolve_target
 from .link.folder import require_writable as require_writable
 from .plugins.registry import Plugin as Plugin
 from .plugins.registry import Registry as Registry
+from .space.default import Join as Join
+from .space.default import joins as joins
 from .space.manifest import manifest_schema as manifest_schema
 from .space.resolve import load_space as load_space

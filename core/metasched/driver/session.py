@@ -26,7 +26,7 @@ from metasched.measure.builder import Builder
 from metasched.measure.cluster import Cluster, ClusterAddress, WorkerSpec
 from metasched.plugins.registry import Registry
 from metasched.search.proposer import Proposer
-from metasched.space.resolve import default_space
+from metasched.space.default import default_space
 from metasched.space.space import Space
 from metasched.workers.executor import Executor
 from metasched.workers.forkserver import ForkServer

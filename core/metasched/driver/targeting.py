@@ -6,7 +6,8 @@ from metasched.ir.target import Target
 from metasched.measure.builder import Builder
 from metasched.plugins.backend import Backend
 from metasched.plugins.registry import Registry
-from metasched.space.resolve import default_space, load_space, target_kind
+from metasched.space.default import default_space
+from metasched.space.resolve import load_space, target_kind
 from metasched.space.space import Space
 
 

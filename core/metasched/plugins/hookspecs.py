@@ -7,7 +7,7 @@ Keep the module quick to import, and import heavy libraries where they are used.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -55,6 +55,15 @@ def metasched_lowerings() -> Mapping[str, Lowering]:
 @hookspec
 def metasched_spaces() -> Iterable[Path]:
     """Manifest files. `--space` and `extends` know each by its file name, less the suffix."""
+    raise NotImplementedError
+
+
+@hookspec
+def metasched_joins() -> Mapping[str, Collection[str]]:
+    """Spaces, by name, whose rules join the default space that they extend.
+
+    Each has the element types of the programs that it is for, or none if it is for all.
+    """
     raise NotImplementedError
 
 

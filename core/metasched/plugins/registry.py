@@ -5,7 +5,7 @@ import difflib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -26,6 +26,7 @@ _HOOKS = {
     "intrinsic": "metasched_intrinsics",
     "lowering": "metasched_lowerings",
     "space": "metasched_spaces",
+    "join": "metasched_joins",
     "strategy": "metasched_strategies",
     "cost model": "metasched_cost_models",
     "measurer": "metasched_measurers",
@@ -206,6 +207,10 @@ def _collect(module: object) -> dict[str, dict[str, Any]]:
 def _by_name(kind: str, things: Any) -> dict[str, Any]:
     if not isinstance(things, Iterable) or isinstance(things, str):
         raise UsageError(f"{_HOOKS[kind]} must return a collection, not {things!r}")
+    if kind == "join" and not (
+        isinstance(things, Mapping) and all(map(_are_names, things.values()))
+    ):
+        raise UsageError(f"metasched_joins must map spaces to lists of types, not {things!r}")
     named: dict[str, Any] = {}
     for thing in things:
         name = thing if isinstance(things, Mapping) else _name(kind, thing)
@@ -213,6 +218,14 @@ def _by_name(kind: str, things: Any) -> dict[str, Any]:
             raise UsageError(f"it registers {kind} '{name}' twice")
         named[name] = things[name] if isinstance(things, Mapping) else thing
     return named
+
+
+def _are_names(names: object) -> bool:
+    return (
+        isinstance(names, Collection)
+        and not isinstance(names, str)
+        and all(isinstance(name, str) for name in names)
+    )
 
 
 def _name(kind: str, thing: Any) -> str:

@@ -72,7 +72,7 @@ class Manifest(
     requires: Annotated[list[str], _none_as(list)] = []
     """The plugins that it needs. For a missing one, the error says what to install."""
     prefer: Annotated[dict[str, str], _none_as(dict)] = {}
-    """In a target's default space: by element type, a better one for programs with such tensors."""
+    """In a target's default space: by element type, one that joins it for such programs."""
     rules: Annotated[list[Entry], _none_as(list)] = []
     """Within each phase, rules run in this order."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +18,8 @@ from metasched.space.space import Space
 
 SpaceLike: TypeAlias = str | os.PathLike[str] | Space | ScheduleFunction
 """Any form of space: a name, a manifest's path, a `Space`, or a function that schedules."""
+Lineage: TypeAlias = dict[Path, ManifestFile]
+"""Manifests in the order in which they apply, by their real paths."""
 
 
 def load_space(space: SpaceLike, registry: Registry, target: str = "host") -> Space:
@@ -25,8 +27,9 @@ def load_space(space: SpaceLike, registry: Registry, target: str = "host") -> Sp
     if callable(space):
         space = space_of(space, target_kind(target, registry))
     elif not isinstance(space, Space):
-        path = _locate(space if isinstance(space, str) else Path(space), Path(), registry)
-        space = _resolve(path, registry, ())
+        space = resolve(
+            lineage(space if isinstance(space, str) else Path(space), registry), registry
+        )
     owners = [plugin for rule in space.rules if (plugin := registry.owner("rule", rule.name))]
     drafts = sorted({plugin.version for plugin in owners if not plugin.is_installed})
     return dataclasses.replace(
@@ -44,38 +47,6 @@ def target_kind(text: str, registry: Registry) -> str:
     return registry.host.name if name.strip().lower() in ("host", "native") else name
 
 
-def default_space(target: str, registry: Registry, dtypes: Collection[str] = ()) -> Space:
-    """The one named after a kind of target, or the first that it prefers for one of `dtypes`.
-
-    Rules from `--plugin` files come first in it.
-    """
-    space = load_space(target, registry)
-    preferences = ManifestFile.read(_locate(target, Path(), registry)).parse().prefer
-    for name in (name for dtype, name in preferences.items() if dtype in dtypes):
-        with contextlib.suppress(UsageError):  # A plugin that it requires is missing.
-            space = load_space(name, registry)
-            break
-    drafts = []
-    for plugin in (plugin for plugin in registry.plugins if not plugin.is_installed):
-        for name, rule_class in plugin.provides.get("rule", {}).items():
-            if name not in (rule.name for rule in space.rules):
-                drafts.append(_with_defaults(rule_class))
-    space = dataclasses.replace(space, rules=(*drafts, *space.rules), revision="")
-    return load_space(space, registry)
-
-
-def _with_defaults(rule_class: type[Rule]) -> Rule:
-    try:
-        return rule_class.configure({})
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(
-            f"rule '{rule_class.name}' cannot run on its defaults "
-            f"({': '.join([*map(str, problem['loc']), problem['msg']])}). "
-            "Give --space a manifest that sets its options."
-        ) from None
-
-
 def _locate(name_or_file: str | Path, folder: Path, registry: Registry) -> Path:
     path = Path(name_or_file)
     if isinstance(name_or_file, str) and name_or_file in registry.all("space"):
@@ -85,24 +56,38 @@ def _locate(name_or_file: str | Path, folder: Path, registry: Registry) -> Path:
     return Path(registry.get("space", str(name_or_file)))
 
 
-def _resolve(path: Path, registry: Registry, children: tuple[Path, ...]) -> Space:
-    file = ManifestFile.read(path)
-    manifest = file.parse()
-    target = manifest.target and target_kind(manifest.target, registry)
-    if manifest.extends:
+def lineage(name_or_file: str | Path, registry: Registry) -> Lineage:
+    """A manifest after all those that it extends."""
+    path, files = _locate(name_or_file, Path(), registry), list[ManifestFile]()
+    while True:
+        files.insert(0, file := ManifestFile.read(path))
+        if not (parent := file.parse().extends):
+            return {each.path.resolve(): each for each in files}
         with _blame(file, ("extends",)):
-            parent_path = _locate(manifest.extends, path.parent, registry)
-            if not parent_path.is_file():
-                raise UsageError(f"there is no file {parent_path} to extend.")
-            chain = (*children, path)
-            if any(parent_path.samefile(link) for link in chain):
-                cycle = " -> ".join(link.name for link in (*chain, parent_path))
+            path = _locate(parent, path.parent, registry)
+            if not path.is_file():
+                raise UsageError(f"there is no file {path} to extend.")
+            chain = [each.path for each in reversed(files)]
+            if any(path.samefile(link) for link in chain):
+                cycle = " -> ".join(link.name for link in (*chain, path))
                 raise UsageError(f"'extends' goes in a circle: {cycle}. Break it.")
             if len(chain) > MAX_ANCESTORS:
                 raise UsageError(f"a chain of 'extends' may be at most {MAX_ANCESTORS} long.")
-        parent = _resolve(parent_path, registry, chain)
-    else:
-        parent = Space(path.stem, target or registry.host.name, ())
+
+
+def resolve(files: Lineage, registry: Registry) -> Space:
+    """Each manifest edits what those before it have made."""
+    space = None
+    for file in files.values():
+        space = _edited(space, file, registry)
+    assert space is not None
+    return space
+
+
+def _edited(parent: Space | None, file: ManifestFile, registry: Registry) -> Space:
+    manifest, path = file.parse(), file.path
+    target = manifest.target and target_kind(manifest.target, registry)
+    parent = parent or Space(path.stem, target or registry.host.name, ())
     for position, plugin in enumerate(manifest.requires):
         with _blame(file, ("requires", position)):
             registry.require(plugin)

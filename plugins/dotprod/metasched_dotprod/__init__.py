@@ -20,6 +20,11 @@ def metasched_rules() -> list[type[Rule]]:
 
 
 @hookimpl
+def metasched_joins() -> dict[str, list[str]]:
+    return {"cpu-dotprod": ["bfloat16", "int8", "uint8"]}
+
+
+@hookimpl
 def metasched_lowerings() -> dict[str, Lowering]:
     return {"dot-of-codes": lower_calls}
 

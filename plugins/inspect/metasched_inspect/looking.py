@@ -11,7 +11,7 @@ from metasched import UsageError, commands
 
 if TYPE_CHECKING:
     from metasched import Settings
-    from metasched.commands import Registry
+    from metasched.commands import Join, Registry
 
     from .show import Form
 
@@ -73,23 +73,41 @@ def spaces(
     disable_plugins: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """List the spaces. Given one, check it and print it with every option resolved."""
+    """List the spaces, and those that join a default one.
+
+    Given a space, check it and print it with every option resolved.
+    """
     registry = commands.discover(disable_plugins, plugins)
     import yaml
 
+    joins = commands.joins(registry)
     if chosen := space or space_option:
         manifest = commands.load_space(chosen, registry).as_manifest()
         if as_json:
             commands.print_json(manifest)
         else:
             click.echo(yaml.safe_dump(manifest, sort_keys=False, allow_unicode=True), nl=False)
+            for join in joins:
+                if join.target == chosen and not join.error:
+                    click.echo(f"# With no --space, {join.space} joins it {_when(join)}.")
         return
     rows = [_space_row(name, registry) for name in registry.all("space")]
     if as_json:
-        commands.print_json(rows)
+        by_name = {join.space: vars(join) for join in joins}
+        commands.print_json([row | {"join": by_name.get(row["name"])} for row in rows])
         return
     lines = [(row["name"], row.get("description", f"unavailable: {row['error']}")) for row in rows]
     click.echo("\n".join(commands.columns(lines)))
+    if joins:
+        click.echo("\nWith no --space:")
+    for join in joins:
+        joined = f"joins {join.target} {_when(join)}"
+        outcome = f"cannot join: {join.error}" if join.error else f"{joined}."
+        click.echo(f"  {join.space}, from the plugin {join.plugin}, {outcome}")
+
+
+def _when(join: Join) -> str:
+    return f"for programs with {' or '.join(join.dtypes)}" if join.dtypes else "for every program"
 
 
 def _space_row(name: str, registry: Registry) -> dict[str, Any]:

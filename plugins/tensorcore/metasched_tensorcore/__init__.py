@@ -15,5 +15,10 @@ def metasched_rules() -> list[type[Rule]]:
 
 
 @hookimpl
+def metasched_joins() -> dict[str, list[str]]:
+    return {"cuda-tensorcore": []}
+
+
+@hookimpl
 def metasched_intrinsics() -> Intrinsics:
     return {name: make for row in INSTRUCTIONS for name, make in row.intrinsics().items()}
