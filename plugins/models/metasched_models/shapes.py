@@ -127,6 +127,8 @@ def _extents(source: Source, declared: DeclaredInput) -> Shape:
     dims = {dim for x in source.inputs for dim in x.dims or ()}
 
     def extent(axis: int, dim: int | str) -> Extent:
+        if len(terms := str(dim).split(" + ")) > 1 and dims.issuperset(terms):
+            return sum(extent(axis, term) for term in terms)  # Optimum names a mask's length so.
         if isinstance(dim, int) or dim in source.derived:
             return dim if isinstance(dim, int) else source.derived[dim]
         name = dim or f"{_word(declared.name, inputs)}_{axis}"
