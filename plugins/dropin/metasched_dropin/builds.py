@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import metasched
-from metasched import ArtifactError, Kernel, MetaschedError, UsageError, unknown
+from metasched import ArtifactError, Kernel, MetaschedError, StoreError, UsageError, unknown
 from metasched.backends import FallbackNode
 from metasched.searching import records_stamp
 from metasched_runtime import host
@@ -159,13 +159,19 @@ class _Job:
         job = functools.partial(_built, folder, recipe, dict(self._options), was_tuned=was_tuned)
         try:
             return forks.with_sound_compiler(job)
-        except ArtifactError:
+        except (OSError, ArtifactError):  # Another folder may do.
             raise
-        except MetaschedError as error:
-            return Note(recipe.description, str(error))
+        except Exception as error:
+            kind = "" if isinstance(error, MetaschedError) else f"{type(error).__name__}: "
+            return Note(recipe.description, f"{kind}{error}")
 
     def _is_current(self, note: Note) -> bool:
-        return note.is_final and note.records == records_stamp(self._options.get("db"), note.tasks)
+        try:
+            records = records_stamp(self._options.get("db"), note.tasks)
+        except StoreError as error:
+            note.warnings.append(f"newer records than this build's would go unseen: {error}")
+            return True
+        return note.is_final and note.records == records
 
     def _loaded(self, folder: Path) -> Kernel:
         self._source.open(folder)

@@ -97,9 +97,27 @@ def test_a_failure_is_not_remembered_and_costs_no_earlier_build(monkeypatch):
     with pytest.warns(UserWarning, match="no compiler"):
         assert factor_of(start_with_no_compiler()) == 2
     assert not InferenceSession(scaling.model()).fallbacks
+    Path(os.environ["METASCHED_DB"]).write_text("This is no store." * 9)
+    with pytest.warns(UserWarning, match="newer records"):
+        assert is_cached(InferenceSession(scaling.model()))
     monkeypatch.setattr(builds, "records_stamp", lambda *args: "tuned since")
     session = start_with_no_compiler()
     assert (factor_of(session), calls(session)) == (2, (1, 0))
+
+
+@pytest.mark.slow
+def test_a_build_that_a_busy_machine_may_have_slowed_is_tried_once_more(monkeypatch):
+    original = builds._built
+
+    def slowed(*args, **keywords):
+        note = original(*args, **keywords)
+        note.warnings.append("passed over the defaults of matmul: timeout: it took too long")
+        return note
+
+    monkeypatch.setattr(builds, "_built", slowed)
+    with pytest.warns(UserWarning, match="passed over"):
+        starts = [is_cached(InferenceSession(scaling.model())) for _ in range(3)]
+    assert starts == [False, False, True]
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 def patched(folder, monkeypatch):
     """The two libraries of embeddings share one build."""
     monkeypatch.setenv("METASCHED_CACHE", str(folder / "cache"))
-    return lambda: metasched.patch_onnxruntime(db=folder / "db")
+    return lambda: metasched.patch_onnxruntime(db=folder / "db", threads=1)
 
 
 def exported(model, kind, folder):
