@@ -204,6 +204,7 @@ def test_bindings_behave_as_in_onnx_runtime(start, folder, is_ours):
     np.testing.assert_array_equal(binding.copy_outputs_to_cpu(), [x + 1, 2 * x])
     assert binding.get_outputs()[1].data_ptr() == y.ctypes.data
 
+    z = z if is_ours else value_of(x + 1)  # Its own would not outlive the clearing.
     binding.clear_binding_outputs()
     binding.bind_ortvalue_input("x", z)
     binding.bind_ortvalue_output("y", z)
