@@ -5,4 +5,4 @@ extends: cuda
 requires: [tensorcore]
 rules:
   - use: use-tensor-core
-    after: auto-inline
+    after: fast-math

@@ -2,11 +2,12 @@ version: 1
 name: cuda
 description: Tiles in shared memory and registers, and reductions across threads, for NVIDIA GPUs.
 target: cuda
-requires: [conv, inline, reduce, tile, cuda]
+requires: [conv, fastmath, inline, reduce, tile, cuda]
 rules:
   - use: skip-zeros
   - use: split-reduction
   - use: auto-inline
+  - use: fast-math
   - use: cross-thread-reduction
   - use: gpu-tiling
   - use: fuse-epilogue

@@ -24,6 +24,11 @@ _ERF = (
     (1.12837915, 0.190407037, 0.0527488038, 0.00376564286, 0.000284883552, 2.05008606e-06),
     (1.0, 0.502076584, 0.114109352, 0.0149692682, 0.00116254225, 3.80917457e-05),
 )
+# Of log2(erfc(x)) / x, fitted for the absolute error. The last is negative, so it needs no limit.
+_LOG_ERFC = (
+    *(-1.62790859, -0.918416396, -0.148481598, 0.0282536365),
+    *(-0.00077456874, -0.0014894856, 0.000445523506, -4.53608377e-05),
+)
 _TANH = (
     (1.0, 0.133797192, 0.00349403599, 2.05835034e-05, 1.33190998e-08),
     (1.0, 0.467130344, 0.0258710787, 0.000328309511, 7.76203144e-07),
@@ -69,6 +74,14 @@ def exp(argument: Any) -> Any:
 
 def erf(argument: Any) -> Any:
     return _saturating(argument, *_ERF, limit=3.92)
+
+
+def one_plus_erf(argument: Any) -> Any:
+    """Within the bound as an absolute error, as the sum is. It needs a quick exp2, as a GPU has."""
+    let = _Steps()
+    size = let("size", tirx.abs(x := let("x", argument)))
+    tail = let("tail", tirx.exp2(size * _polynomial(_LOG_ERFC, size)))
+    return let.giving(tirx.Select(x < _number(0), tail, _number(2) - tail))
 
 
 def tanh(argument: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import tvm_ffi
 from tvm import ir, tirx
 
-from metasched.rules import Block, BlockInfo, Rule, Schedule, find, is_call
+from metasched.rules import Block, BlockInfo, GpuTarget, Rule, Schedule, find, is_call
 
 from . import functions as vector
 from .steps import reaches_a_step
@@ -14,7 +14,10 @@ Function = Literal["exp", "erf", "tanh", "sigmoid"]
 
 
 class FastMath(Rule):
-    """Compute float32 exp, erf, tanh and sigmoid with vector arithmetic, to within 5e-7."""
+    """Compute float32 exp, erf, tanh and sigmoid with vector arithmetic, to within 5e-7.
+
+    A GPU's own are quick, so there it replaces only GELU's `1 + erf(x)`.
+    """
 
     name = "fast-math"
     takes_open_sizes = True
@@ -29,16 +32,19 @@ class FastMath(Rule):
         info = sch.info(block)
         if info is None or sch.whole.feeds_a_step or sch.is_constant(info.write.buffer):
             return
-        replaced = 0
+        replaced, is_gpu = 0, isinstance(sch.target, GpuTarget)
+        find_faster = self._faster_on_gpu if is_gpu else self._faster
 
         def replace(node: Any) -> Any:
             nonlocal replaced
-            faster = self._faster(node, info, sch.whole.func) if str(node.ty) == "float32" else None
+            faster = find_faster(node, info, sch.whole.func) if str(node.ty) == "float32" else None
             replaced += faster is not None
             return node if faster is None else faster
 
         store = info.node.body
-        value = tvm_ffi.structural_map(store.value, ((ir.Call, tirx.Div), replace))
+        value = tvm_ffi.structural_map(
+            store.value, (tirx.Add if is_gpu else (ir.Call, tirx.Div), replace)
+        )
         if replaced:
             new = tirx.BufferStore(store.buffer, value, store.indices)
             swap = (tirx.BufferStore, lambda old: new if old.same_as(store) else old)
@@ -54,6 +60,17 @@ class FastMath(Rule):
         if name is None or reaches_a_step(program, lambda other: is_call(other, name)):
             return None
         return getattr(vector, name)(node.args[0])
+
+    def _faster_on_gpu(self, node: tirx.Add, _: BlockInfo, program: tirx.PrimFunc) -> Any:
+        for one, erf in ((node.a, node.b), (node.b, node.a)):
+            if isinstance(one, tirx.FloatImm) and one.value == 1 and is_call(erf, "erf"):
+                is_kept = "erf" not in self.functions or reaches_a_step(program, _is_erf)
+                return None if is_kept else vector.one_plus_erf(erf.args[0])
+        return None
+
+
+def _is_erf(node: Any) -> bool:
+    return is_call(node, "erf")
 
 
 def _is_float_division(node: Any) -> bool:

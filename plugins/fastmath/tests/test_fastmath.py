@@ -6,6 +6,7 @@ from tvm import ir, te
 
 import metasched
 from metasched import testing
+from metasched_fastmath import functions
 
 BOUND = 5e-7
 SIZE = 1 << 20
@@ -107,3 +108,13 @@ def test_other_types_and_functions_are_left_alone():
 @pytest.mark.parametrize("spec", ["dense:m=5,n=37,k=8,act=gelu", "softmax:m=3,n=45"])
 def test_it_conforms(spec):
     testing.assert_conforms(spec, samples=3)
+
+
+def test_one_plus_erf_as_a_gpu_computes_it(tmp_path):
+    """The same arithmetic, here on the processor."""
+    gpu = testing.target("cuda:sm_90")
+    assert "erf" not in calls(testing.draw(elementwise(lambda v: 1 + te.erf(v)), "cuda", gpu))
+    assert "erf" in calls(testing.draw(elementwise(te.erf), "cuda", gpu))
+    x = np.float32([*SPECIAL, *np.linspace(-12, 12, 1 << 16)])
+    y = load(elementwise(lambda v: functions.one_plus_erf(v.asobject()), x.size), tmp_path)(x)
+    np.testing.assert_allclose(y, 1 + EXACT["erf"](x.astype("f8")), rtol=0, atol=BOUND)

@@ -12,7 +12,7 @@ from metasched.rules import Choice, Plan, Value
 
 from .gemm import COLUMNS, WITHOUT_TMA, Gemm
 from .priors import Pipeline, Priors, Tiles
-from .waves import Config, Costs, Problem, microseconds
+from .waves import LINE_BYTES, Config, Costs, Problem, microseconds
 
 V = TypeVar("V", bound=Value)
 
@@ -22,6 +22,7 @@ _STEPS = (2, 4, 8)
 _STAGES = (3, 4, 6, 8)
 _MOST_SUMS = 128  # In a thread's registers.
 _BARRIER_BYTES = 1024  # With their alignment.
+_DOUBT = 1.15  # For a depth that the model was not fitted to.
 _SHARPNESS = 6  # A tenth slower by the model is about half as likely.
 
 
@@ -66,7 +67,8 @@ class WarpgroupTiles(Priors):
         gemm = self._gemm(config.rows, config.depth)
         batch, rows, _, depth = (int(group.size) for group in gemm.groups)
         problem = Problem(batch, rows, self.sizes[COLUMNS], depth, self._itemsize)
-        slowdown = 1 if gemm.is_fed_by_tma else WITHOUT_TMA
+        slowdown = 1.0 if gemm.is_fed_by_tma else WITHOUT_TMA
+        slowdown *= 1 if config.depth * self._itemsize == LINE_BYTES else _DOUBT
         return slowdown * microseconds(problem, config, self.target, Costs())
 
     @functools.cached_property

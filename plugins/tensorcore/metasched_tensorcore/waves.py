@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from metasched.rules import GpuTarget
 
+LINE_BYTES = 128
+"""The depth of a stage, in every kernel that the costs were fitted to."""
 _RESERVED_BYTES = 2048  # Of shared memory, for a block's barriers and for the system.
 _OTHER_REGISTERS = 32
 _WARPGROUP = 128
@@ -33,22 +35,22 @@ class Config(NamedTuple):
 class Costs(NamedTuple):
     """In microseconds, on an H100. `benchmarks/gpu_waves.py` fits them."""
 
-    launch: float = 1.0
-    block: float = 1.0
+    launch: float = 1.4
+    block: float = 0.56
     """To fill the pipeline, and to drain it."""
-    result: float = 0.0525
+    result: float = 0.068
     """For a thousand results to leave the registers."""
-    products: float = 0.297
+    products: float = 0.3
     """For a multiprocessor to sum a million products of 16-bit operands."""
-    iteration: float = 0.2
-    """The least for one, with its barrier and its instructions."""
-    latency: float = 0.44
+    iteration: float = 0.22
+    """The least for a line of depth, with its barrier and its instructions."""
+    latency: float = 0.45
     """From a fetch to its arrival."""
-    fetched: float = 0.0094
+    fetched: float = 0.0097
     """For a multiprocessor to fetch a thousand bytes from the L2."""
-    streamed: float = 0.35
+    streamed: float = 0.38
     """For the device to read a million bytes of its memory."""
-    narrow: float = 33.0
+    narrow: float = 30.0
     """The bytes that each row of a tile costs there, beyond its own."""
 
 
@@ -63,11 +65,13 @@ def microseconds(problem: Problem, config: Config, target: GpuTarget, costs: Cos
     products = costs.products * results * config.depth * itemsize / 2e6
     own = _larger(products, costs.fetched * stage_bytes / 1e3)
     # What it waits for, while the others work.
-    idle = _larger(costs.iteration, costs.latency / (config.stages - 2))
-    iterations, finish = math.ceil(depth / config.depth), costs.result * results / 1e3
+    iterations, lines = math.ceil(depth / config.depth), config.depth * itemsize / LINE_BYTES
+    ahead = min(config.stages - 2, iterations)
+    idle = _larger(costs.iteration * math.ceil(lines), costs.latency / ahead)
+    finish = costs.result * results / 1e3
 
     def wave(count: int) -> float:
-        alone = costs.block + iterations * _larger(own, idle) + finish
+        alone = costs.block + iterations * max(own, idle) + finish
         return _larger(alone, count * (iterations * own + finish)) if count > 1 else alone * count
 
     busy = queue // together * wave(together) + wave(queue % together)

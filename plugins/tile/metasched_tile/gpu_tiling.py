@@ -1,5 +1,6 @@
 """Multi-level tiling for GPUs."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -61,7 +62,9 @@ class GpuTiling(Rule):
         for axis in axes:
             sizes = [size for size in divisors(inner[axis]) if size <= 8]
             is_reduction = info.axes[axis].is_reduction
-            default = 1 if is_reduction else sizes[-1]
+            # Steps that are neighbours in an operand are read from shared memory as one vector.
+            run = 4 if any(read.stride(axis) == 1 for read in summed) else 1
+            default = math.gcd(inner[axis], run) if is_reduction else sizes[-1]
             last = sch.sample(f"innermost{axis}", Choice(sizes, default=default))
             bound = () if is_reduction else (virtual[axis], threads[axis])
             tiles.append((outer[axis], *bound, inner[axis] // last, last))

@@ -5,9 +5,10 @@ import math
 from typing import Annotated, Literal
 
 from pydantic import Field
-from tvm import ir
+from tvm import ir, tirx
 
 from metasched.rules import (
+    DIVISIONS,
     Access,
     Block,
     BlockInfo,
@@ -26,6 +27,7 @@ from metasched.rules import (
 from .gpu_tiles import stageable
 
 _VECTOR_BYTES = 16
+_UNEVEN = (*DIVISIONS, tirx.Min, tirx.Max)
 
 
 class StageShared(Rule):
@@ -98,6 +100,15 @@ def _starts_anywhere(read: Access) -> bool:
     return any(size in set(used) for size, _ in read.typical)
 
 
+def _alignment(operand: Access) -> int:
+    """What divides the start of each tile's row, beside its length. A window starts anywhere."""
+    axes = operand.dim_axes[-1]
+    first, *others = sorted(operand.stride(axis) for axis in axes) or [0]
+    if first != 1 or _starts_anywhere(operand) or find(operand.indices[-1], _UNEVEN):
+        return 1
+    return math.gcd(evaluate(operand.indices[-1], {}), *others)
+
+
 def _widths(copy: BlockInfo | None, operand: Access, row: Loop) -> list[int]:
     """The vector widths at which every access of `copy` is contiguous and aligned."""
     if copy is None or operand.dtype == "bool":
@@ -105,8 +116,7 @@ def _widths(copy: BlockInfo | None, operand: Access, row: Loop) -> list[int]:
     widest = _VECTOR_BYTES // max(access.itemsize for access in (copy.write, *copy.reads))
     if operand.itemsize == 1 and (copy.is_conditional or copy.operations):
         widest = 4  # TVM's CUDA for wider constants of 8 bits is invalid.
-    if len(operand.dim_axes[-1]) != 1 or operand.dim_of(min(operand.dim_axes[-1])) is None:
-        widest = 1  # A window's row starts anywhere.
+    widest = math.gcd(widest, _alignment(operand))
     last = len(copy.axes) - 1
     if copy.axes[last].is_open:
         return [1]

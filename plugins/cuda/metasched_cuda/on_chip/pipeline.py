@@ -64,13 +64,15 @@ def _pipeline(loop: tirx.For) -> tirx.Stmt:
         each = _at([*arrivals.fetch, *by_threads], k, at)
         return [*(tirx.IfThenElse(at < loop.extent, x, None) for x in each), *commit]
 
+    iteration = *wait, barrier, *fetch(k + ahead), *arrivals.wait, *compute
     first = ir.Var("first", k.ty)
     return tirx.stmt_seq(
         *map(tirx.AllocBuffer, rings),
         *arrivals.set_up,
         barrier,  # The rings may lie in memory that was in use until now.
-        _repeat(first, ahead, *fetch(first)),
-        _repeat(k, loop.extent, *wait, barrier, *fetch(k + ahead), *arrivals.wait, *compute),
+        _repeat(first, ahead, fetch(first), {}),
+        # A copy of wgmma's iteration saves nothing, and is more code for a short kernel to load.
+        _repeat(k, loop.extent, iteration, {"disable_unroll": True} if is_wgmma else {}),
         *after,
     )
 
@@ -119,6 +121,6 @@ def _at(statements: list[tirx.Stmt], k: ir.Var, at: Any) -> Any:
     return substitute(statements, {var: ir.Var(var.name, var.ty) for var in defined} | {k: at})
 
 
-def _repeat(var: ir.Var, count: Any, *parts: tirx.Stmt) -> tirx.For:
-    zero = tirx.IntImm(var.ty, 0)
-    return tirx.For(var, zero, zero + count, tirx.ForKind.SERIAL, tirx.stmt_seq(*parts))
+def _repeat(var: ir.Var, count: Any, parts: Sequence[tirx.Stmt], marks: Any) -> tirx.For:
+    zero, body = tirx.IntImm(var.ty, 0), tirx.stmt_seq(*parts)
+    return tirx.For(var, zero, zero + count, tirx.ForKind.SERIAL, body, annotations=marks)
