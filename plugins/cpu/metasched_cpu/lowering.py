@@ -15,6 +15,7 @@ from .bfloat import store_as_bits
 from .chunks import collapse_parallel_loops, cut_into_chunks
 from .clamps import unclamp_interiors
 from .features import resolve_feature_tests
+from .long_sums import block_long_sums
 from .masks import mask_guarded_lanes
 from .peeling import peel_last_vectors
 from .shrinking import with_buffers_shrunk
@@ -79,6 +80,7 @@ def _finishing() -> ir.transform.Pass:
             loops.Apply(transpose_in_registers),
             loops.Apply(peel_last_vectors),
             loops.Apply(unclamp_interiors),
+            loops.Apply(block_long_sums),
             loops.Apply(mask_guarded_lanes),
             loops.VectorizeLoop(True),
             loops.Apply(_small_buffers_on_the_stack),
