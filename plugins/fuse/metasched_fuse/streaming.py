@@ -9,6 +9,9 @@ softmax of Milakov and Gimelshein (arXiv 1805.02867):
     y = sum(exp(x - top) / total * v)     total = total * exp(top - new) + sum(exp(x[chunk] - new))
                                           y likewise, and top = new
                                       y = y / total
+
+Until that last division, `y` could be n times the largest `v`, and overflow. So where a sum is
+divided afterwards, all the weights are taken 1/n times as large, and the results scaled back.
 """
 
 import functools
@@ -17,6 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from metasched.rules import Axis, find, is_call, substitute
@@ -76,6 +80,8 @@ class _Rewrite:
             self._late |= {stage.buffer} if stage.sources & self._late else set()
         self._top: Stage | None = None
         self._is_all_weighted = True
+        self._weights: dict[Stage, Any] = {}
+        """For each sum that has one, its factor `exp(x - top)`."""
 
     def _find_folds(self) -> list[Stage]:
         """The last long reduction, and the others along the same axis of its operands."""
@@ -124,9 +130,13 @@ class _Rewrite:
         finish: list[Stage] = []
         running: list[Running] = []
         base = scale = None
+        gain = self._gain() if any(row is not None and x for _, row, x in pieces.values()) else None
+        stored = {x.source for x in self._weights.values() if isinstance(x, ir.TensorLoad)}
         for stage in self._group:
             if stage not in pieces:
-                (finish if self._is_after(stage) else step).append(stage)
+                is_scaled = gain is not None and stage.buffer in stored
+                kept = replace(stage, value=tirx.Mul(stage.value, gain)) if is_scaled else stage
+                (finish if self._is_after(stage) else step).append(kept)
                 continue
             term, row, factors = pieces[stage]
             partial, updated, state = (_like(stage, x) for x in ("chunk", "updated", "so_far"))
@@ -137,6 +147,8 @@ class _Rewrite:
                 result = self._with_nan_for_empty_rows(result, row)
             for operator, factor in factors:
                 result = operator(result, factor)
+            if gain is not None and row is not None:
+                result, term = tirx.Div(result, gain), _scaled(term, self._weights[stage], gain)
             if stage.over[0].is_open and (factors or row is not None):
                 result = tirx.Select(_extent(stage.over[0]) > 0, result, stage.init)
             chunk = replace(stage, buffer=partial, value=term)
@@ -164,6 +176,13 @@ class _Rewrite:
             tuple(finish), tuple(step), tuple(running), length, self._dims, is_online, unmasked
         )
 
+    def _gain(self) -> Any:
+        """At most 1/n. For a fixed length it is a power of two, which changes no bit."""
+        (axis,), dtype = self._folds[0].over, self._folds[0].buffer.dtype
+        if axis.is_open:
+            return tirx.Div(tirx.const(1, dtype), tirx.max(_extent(axis), 1).astype(dtype))
+        return tirx.const(0.5 ** (axis.extent - 1).bit_length(), dtype)
+
     def _is_after(self, stage: Stage) -> bool:
         return stage.buffer in self._late and stage.buffer not in self._dims
 
@@ -183,6 +202,7 @@ class _Rewrite:
             elif operator is tirx.Mul:
                 inner.append((operator, factor))
                 rows.append(self._row_of_weight(factor, fold))
+                self._weights[fold] = factor
             else:
                 raise _NoMatch
         if len(rows) > 1 or not inner or inner[0][0] is not tirx.Mul:
@@ -260,6 +280,15 @@ class _Rewrite:
 
     def _is_late(self, expr: Any) -> bool:
         return not self._late.isdisjoint(find(expr, ir.Var))
+
+
+def _scaled(term: Any, weight: Any, gain: Any) -> Any:
+    """A weight that has a stage of its own is scaled there, so that a product stays plain."""
+    if isinstance(weight, ir.TensorLoad):
+        return term
+    return tvm_ffi.structural_map(
+        term, (ir.Call, lambda x: tirx.Mul(x, gain) if x.same_as(weight) else x)
+    )
 
 
 def _is_open_like(stage: Stage, length: int) -> bool:

@@ -141,3 +141,11 @@ print(next(x.split()[1] for x in open("/proc/self/status") if x.startswith("VmHW
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert int(done.stdout) < 250_000  # Kilobytes. One head's scores would be 560,000.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [1, 100, 3000])
+def test_an_average_of_huge_values_is_finite(open_attention, keys):
+    q, k, v = (np.full((4, n, 24), x, "f") for n, x in ((5, 0), (keys, 0), (keys, 1e38)))
+    average = metasched.load(open_attention)(q, k, v, np.zeros((5, keys), "f"))
+    np.testing.assert_allclose(average, 1e38, rtol=1e-5)
