@@ -222,12 +222,13 @@ def checked_input(argument: Argument, value: Any) -> Any:
     else:
         value = _array(argument, value)
         value = value if _is_plain(value) else aligned(value)
-    if argument.limit_is_strict and argument.index_limit is not None and np.size(value):
-        low, high = np.min(value), np.max(value)
-        if low < argument.index_floor or high >= argument.index_limit:
+    if (accepted := argument.accepted) and np.size(value):
+        (floor, limit), low, high = accepted, int(np.min(value)), int(np.max(value))
+        if low < floor or high >= limit:
+            wanted = {"below": f"below {limit}", "above": f"at least {floor}", None: ""}
             raise UsageError(
-                f"'{argument.name}' holds the index {low if low < argument.index_floor else high}. "
-                f"Its values must be from {argument.index_floor} to {argument.index_limit - 1}."
+                f"'{argument.name}' holds the index {low if low < floor else high}. Its values "
+                f"must be {wanted[argument.skipped_side] or f'from {floor} to {limit - 1}'}."
             )
     return value
 

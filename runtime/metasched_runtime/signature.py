@@ -13,6 +13,9 @@ from metasched_runtime.sizes import Extent, Requirement, Size, as_tree, from_tre
 
 Array = np.ndarray[Any, Any]
 """A NumPy array of any shape and type."""
+Side = Literal["below", "above"]
+
+_INT64 = np.iinfo(np.int64)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class Argument:
     """For an output that is a cache: the input that it starts with. The two may share memory."""
     cache_axis: int = 0
     """For a cache, going in or out: where the model has the dimension that comes first here."""
+    skipped_side: Side | None = None
+    """Indices on this side of their range are never looked up, so calls accept them."""
+
+    @property
+    def accepted(self) -> tuple[int, int] | None:
+        """The floor and the limit of the indices that a call takes, if it checks them."""
+        if not self.limit_is_strict or self.index_limit is None:
+            return None
+        floor = _INT64.min if self.skipped_side == "below" else self.index_floor
+        return floor, _INT64.max if self.skipped_side == "above" else self.index_limit
 
     @property
     def extents(self) -> tuple[Extent, ...]:
@@ -70,7 +83,8 @@ class Argument:
         return f"{self.name}: {self.dtype}" + ("" if self.is_scalar else str(list(self.extents)))
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"dims": self.dims and list(map(as_tree, self.dims))}
+        data = vars(self) | {"dims": self.dims and list(map(as_tree, self.dims))}
+        return {key: x for key, x in data.items() if key != "skipped_side" or x}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Argument":

@@ -5,10 +5,12 @@ import math
 from collections.abc import Iterable, Sequence
 
 from metasched.errors import UsageError
+from metasched_runtime.signature import Argument
 from metasched_runtime.sizes import Extent, Requirement, Size, bounds, names_in
 
 _MOST_OPEN_ELEMENTS = 1 << 30
 """Kernels index with 32 bits, and may pad a tensor."""
+MAX_ELEMENTS = 2**31 - 1
 MAX_BLOCKS = 1024
 MAX_TENSOR_BYTES = 64 << 30
 
@@ -27,6 +29,15 @@ def require_modest_tensors(nbytes: int, name: str) -> None:
             f"{name} has {nbytes / 2**30:.1f} GiB of tensors, and the limit for one operator is "
             f"{MAX_TENSOR_BYTES >> 30} GiB. Tune a smaller shape."
         )
+
+
+def require_indexable(tensors: Iterable[Argument], name: str) -> None:
+    for tensor in tensors:
+        if (count := math.prod(tensor.shape)) > MAX_ELEMENTS:
+            raise UsageError(
+                f"{name}: the tensor {tensor} has {count:,} elements. Kernels index with 32 bits, "
+                "so the limit is 2^31 - 1. Split it, and call the kernel for each piece."
+            )
 
 
 def size_requirements(extents: Iterable[Sequence[Extent]]) -> tuple[Requirement, ...]:

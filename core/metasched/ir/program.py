@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from metasched.errors import UsageError, unknown
+from metasched.ir.limits import require_indexable
 from metasched.ir.model import FallbackNode, Model
 from metasched.ir.open_sizes import Sizes
 from metasched.ir.ranges import Ranges, sub_ranges
@@ -41,6 +42,10 @@ class Program:
     """None for an operator. It has one task, or with open sizes one for each sub-range."""
     ranges: Ranges = field(default_factory=dict, hash=False)
     """Those that an operator was given for its open sizes."""
+
+    def __post_init__(self) -> None:
+        for task in self.tasks:
+            require_indexable(task.workload.tensors, task.workload.name)
 
     @property
     def weight_bytes(self) -> int:

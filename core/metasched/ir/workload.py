@@ -18,7 +18,7 @@ from metasched.errors import UsageError, unknown
 from metasched.ir import limits
 from metasched.ir.exprs import find
 from metasched.ir.from_te import create_prim_func
-from metasched.ir.gathers import index_range
+from metasched.ir.gathers import Gathers
 from metasched.ir.nan_flow import may_drop_nan
 from metasched.ir.open_sizes import (
     Sizes,
@@ -59,11 +59,13 @@ class Workload:
         name: str = "kernel",
         constants: Iterable[str] = (),
         sizes: Collection[str] = (),
+        trusts_indices: bool = False,
     ) -> "Workload":
         """From a PrimFunc, a list of TE tensors with the inputs first, or their maker.
 
         Variables in the tensors' shapes are open sizes, as are the scalar inputs named in `sizes`.
-        They become the first arguments.
+        They become the first arguments. An index that comes from data is clamped to its tensor,
+        unless calls check it beforehand or `trusts_indices` says that it is always in range.
         """
         func = with_size_params(_normalise(_prim_func(definition, name, sizes)), sizes)
         limits.require_few_blocks(len(find(func.body, s_tir.SBlock)) - 1, name)
@@ -71,6 +73,7 @@ class Workload:
             _require_elements(buffer, name)
             _require_numpy_type(buffer, name)
         typical = {str(var.name): _TYPICAL_SIZE for var in size_params(func)}
+        func = func if trusts_indices else Gathers(func, typical).clamped()
         workload = cls(name, func, _arguments(func, name, typical), timed_on=(typical,))
         if not typical:
             limits.require_modest_tensors(workload.nbytes, name)
@@ -185,7 +188,8 @@ def _restore(
     feeds_a_step: bool,
     sizes: str,
 ) -> Workload:
-    workload = Workload.of(load_func(func_json), name=name, constants=constants)
+    func = load_func(func_json)  # It has its clamps, and further ones would change its key.
+    workload = Workload.of(func, name=name, constants=constants, trusts_indices=True)
     if workload.size_names:
         workload = workload.for_sizes(*json.loads(sizes))
     workload = dataclasses.replace(workload, feeds_a_step=bool(feeds_a_step))
@@ -249,12 +253,12 @@ def _normalise(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _arguments(func: tirx.PrimFunc, name: str, sizes: Sizes) -> tuple[Argument, ...]:
-    written, fixed = written_buffers(func.body), specialised(func, sizes)
+    written, gathers = written_buffers(func.body), Gathers(func, sizes)
     arguments = [
         Argument(str(var.name), str(var.ty.dtype), (), is_scalar=True, is_size=True)
         for var in size_params(func)
     ]
-    for param, fixed_param in zip(func.params[len(sizes) :], fixed.params, strict=True):
+    for param in func.params[len(sizes) :]:
         label = unique_name(str(param.name), (a.name for a in arguments if not a.is_size))
         if param in written:
             _require_fresh_output(func, param, name)
@@ -268,12 +272,7 @@ def _arguments(func: tirx.PrimFunc, name: str, sizes: Sizes) -> tuple[Argument, 
             argument = Argument(label, str(param.ty.dtype), (), is_scalar=True)
         else:
             raise UsageError(f"{name}: parameter '{label}' is neither a tensor nor a number.")
-        safe, strict = index_range(fixed, fixed_param)
-        if safe is not None:
-            argument = dataclasses.replace(
-                argument, index_floor=safe.start, index_limit=safe.stop, limit_is_strict=strict
-            )
-        arguments.append(argument)
+        arguments.append(gathers.marked(argument, param))
     if not any(argument.kind == "output" for argument in arguments):
         raise UsageError(f"{name} has no output. List the result after the inputs.")
     return tuple(arguments)

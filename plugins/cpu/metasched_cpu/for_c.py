@@ -85,7 +85,7 @@ def _postfix(size: Size, signature: Signature) -> str:
 def _describe(variant: int, role: str, argument: Argument, *, is_kept: bool = False) -> str:
     dtype, nbytes = tvm_ffi.dtype(argument.dtype), 0 if argument.dims else argument.nbytes
     shape = [-1 if isinstance(extent, Size) else extent for extent in argument.extents]
-    indices = (argument.index_floor, argument.index_limit) if argument.limit_is_strict else (0, 0)
+    indices = argument.accepted or (0, 0)
     kind = argument.dtype, int(dtype.type_code), dtype.bits, int(argument.is_scalar), int(is_kept)
     name = argument.name.replace("\n", " ")
     return " ".join(map(str, (variant, role, *kind, *indices, nbytes, len(shape), *shape, name)))

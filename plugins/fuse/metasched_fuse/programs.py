@@ -186,6 +186,7 @@ def _workload(
     inner = [var for var in free if var in written and var not in set(results)]
     params = sorted((var for var in free if var not in set(inner)), key=written.__contains__)
     root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=inner)
-    workload = Workload.of(tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root)), name="tile")
+    func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root))
+    workload = Workload.of(func, name="tile", trusts_indices=True)
     pairs = zip(params, workload.arguments, strict=True)
     return workload.with_constants(argument.name for var, argument in pairs if var in constants)

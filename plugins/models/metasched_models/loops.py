@@ -70,7 +70,10 @@ def to_workload(kernel: Kernel, name: str, storage: Storage) -> tuple[Workload, 
     constants = [tensor.name for node, tensor in loaded.items() if node.value is not None]
     meanings = {str(var.name): size for size, var in sizes.by_size.items()}
     arguments = [*sizes.by_size.values(), *loaded.values(), result]
-    return Workload.of(arguments, name=name, constants=constants, sizes=meanings), meanings
+    # `_taken` has clamped every index that comes from data.
+    return Workload.of(
+        arguments, name=name, constants=constants, sizes=meanings, trusts_indices=True
+    ), meanings
 
 
 def structure_of(kernel: Kernel, storage: Storage) -> tuple[object, list[Node]]:
