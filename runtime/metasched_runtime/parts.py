@@ -1,4 +1,4 @@
-"""A loaded model whose compiled parts take turns with parts that its framework runs."""
+"""A loaded model whose compiled parts take turns with its framework's, or that has branches."""
 
 import contextlib
 import functools
@@ -23,6 +23,7 @@ PLAN = "parts.json"
 
 A step names its inputs and outputs. It has the numbers of some signatures, or a file for the
 framework, or both. Then the framework takes the calls that the compiled code refuses.
+Or it has two `branches`, each a list of steps. It takes the second if its first input is true.
 """
 
 
@@ -51,13 +52,22 @@ class Parts(Kernel):
         given = by_name(self.name, inputs, (), constants or {})
         self._bound = {name: as_array(value).copy() for name, value in given.items()}
         self.inputs = tuple(argument for argument in inputs if argument.name not in given)
-        self._steps, needed = list[_Step](), {argument.name for argument in self.outputs}
-        for step in reversed(plan["steps"]):
-            kernel = compiled(step["signatures"]) if "signatures" in step else None
-            run = self._runner(kernel, artifact.files.get(step.get("file")), threads)
-            spent = [name for name in step["inputs"] if name not in needed]
-            self._steps.insert(0, _Step(run, step["inputs"], step["outputs"], spent))
-            needed.update(spent)
+
+        def planned(steps: Sequence[Any], outputs: Sequence[str]) -> list[_Step]:
+            found, needed = list[_Step](), set(outputs)
+            for step in reversed(steps):
+                if "branches" in step:
+                    branches = [planned(each, step["outputs"]) for each in step["branches"]]
+                    run = _choosing(branches, step["inputs"], step["outputs"])
+                else:
+                    kernel = compiled(step["signatures"]) if "signatures" in step else None
+                    run = self._runner(kernel, artifact.files.get(step.get("file")), threads)
+                spent = list(set(step["inputs"]) - needed)
+                found.insert(0, _Step(run, step["inputs"], step["outputs"], spent))
+                needed.update(spent)
+            return found
+
+        self._steps = planned(plan["steps"], [argument.name for argument in self.outputs])
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         given = by_name(self.name, self.inputs, args, named)
@@ -71,11 +81,7 @@ class Parts(Kernel):
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         pairs = zip(self.inputs, inputs, strict=True)
         values = self._bound | {a.name: viewed(a, value) for a, value in pairs}
-        for step in self._steps:
-            results = step.run([values[name] for name in step.inputs])
-            values.update(zip(step.outputs, results, strict=True))
-            for name in step.spent:
-                del values[name]
+        _follow(self._steps, values)
         return [values[argument.name] for argument in self.outputs]
 
     def _runner(self, kernel: Kernel | None, path: Path | None, threads: int) -> frameworks.Run:
@@ -107,6 +113,27 @@ class Parts(Kernel):
                 raise UsageError(f"{self.name}: {self._package} says: {error}") from error
 
         return outside
+
+
+def _follow(steps: Sequence[_Step], values: dict[str, Any]) -> None:
+    for step in steps:
+        results = step.run([values[name] for name in step.inputs])
+        values.update(zip(step.outputs, results, strict=True))
+        for name in step.spent:
+            del values[name]
+
+
+def _choosing(
+    branches: Sequence[Sequence[_Step]], inputs: Sequence[str], outputs: Sequence[str]
+) -> frameworks.Run:
+    def run(given: Sequence[Any]) -> Sequence[Any]:
+        if given[0].size != 1:
+            raise UsageError(f"the condition '{inputs[0]}' has {given[0].size} elements, not one.")
+        values = dict(zip(inputs, given, strict=True))
+        _follow(branches[bool(given[0].item())], values)
+        return [values[name] for name in outputs]
+
+    return run
 
 
 def _copied(argument: Argument, result: Any, destination: Any) -> Any:

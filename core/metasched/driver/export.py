@@ -23,6 +23,7 @@ from metasched.link.linker import Linked
 from metasched.measure.bench import Bench, time_limit
 from metasched.measure.measurer import Measurer
 from metasched_runtime.artifact import Artifact
+from metasched_runtime.parts import PLAN
 from metasched_runtime.signature import Signature
 from metasched_runtime.state import STATE, serialised
 
@@ -158,7 +159,7 @@ def _companions(
     session: Session, signatures: Sequence[Signature], files: Mapping[str, tuple[str, int]]
 ) -> Mapping[str, bytes]:
     """They may take a compiler, so they are made where the kernels were."""
-    if session.program.fallbacks:  # Only Python can call the framework.
+    if (model := session.program.model) and PLAN in model.files:  # Only Python follows a plan.
         return {}
     job = partial(_ask_backend, signatures, files)
     return session.executor.call(job, time_limit(session.program))

@@ -31,7 +31,11 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
 
     def for_model() -> ModelOptions:
         backend, _ = backend_and_arch(registry, space_and_target(registry, settings)[1], None)
-        return dataclasses.replace(options, extends_caches=backend.extends_caches)
+        return dataclasses.replace(
+            options,
+            multiplies_halves=backend.multiplies_halves,
+            extends_caches=backend.extends_caches,
+        )
 
     for each in registry.all("reader").values():
         if isinstance(each, ModelReader) and each.accepts_object(workload):

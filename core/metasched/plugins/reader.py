@@ -51,6 +51,8 @@ class ModelOptions:
     """For a module in memory: the arguments of one call."""
     weights: Weights | None = None
     """What the float weights of matmuls are rounded to. With None, they stay as they are."""
+    multiplies_halves: bool = False
+    """As the back end's attribute. If so, a float16 product gets float16 operands."""
     extends_caches: bool = False
     """As the back end's attribute. If not, no output may have `Argument.extends`."""
 

@@ -21,6 +21,7 @@ class CpuBackend(Backend):
     name = "cpu"
     source_suffix = ".s"
     is_host = True
+    multiplies_halves = False
     repeats_steps = True
     extends_caches = True
 

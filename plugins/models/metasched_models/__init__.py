@@ -6,6 +6,7 @@ A model is read in these steps, each a file:
     external                weights in a file beside the model
     partition               if some nodes cannot be compiled, each of the parts between them is
                             read as a model. onnx_parts and torch_parts find those nodes
+    onnx_branches           so is each branch of an `If` that the inputs decide
     shapes                  which shapes to build it for
     importer, onnx_ops      ONNX nodes become the few operations of `graph`; constants fold
     symbolic, constraints   so does arithmetic on open sizes, and operators make demands of them
@@ -14,6 +15,7 @@ A model is read in these steps, each a file:
     blockwise               weights that are quantised in blocks stay packed
     caches                  a decoder's caches get a layout in which they can grow in place
     sinking, folding        transposes and reshapes cancel; scales go into weights
+    halves                  float16 intermediates become float32
     narrowing               if asked for or allowed, products take narrower operands
     sizing                  the sub-ranges of the open sizes, and awkward sizes to check
     fusion                  the graph is cut into kernels
@@ -22,6 +24,8 @@ A model is read in these steps, each a file:
     checks, specialising    the graph at one variant's sizes, which is all that the check knows
     interpreted             that graph in the framework's place, where a tensor is empty
     examples, guides        inputs to check it on, and what its roundings may give for them
+    hints                   which of those inputs are lengths, and which sizes matter
+    referee, onnx_audit     who is wrong if the results differ, and at which node
     state                   buffers and inputs that are updated in place, and later calls to check
 
 `torch_updates` and `torch_ops` keep what PyTorch's translation to ONNX would lose or change.

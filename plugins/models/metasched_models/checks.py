@@ -24,6 +24,7 @@ from .source import Source
 from .specialising import specialised
 from .specials import make_specials
 from .state import later_calls, marked
+from .verdicts import Audit, Auditor
 
 Samples = Mapping[str, Array]
 
@@ -42,12 +43,14 @@ class Checks:
     samples: Samples | None
     cached: Samples = field(default_factory=dict)
     """By input, rows that the model has put in its caches. Random ones would make it chaotic."""
+    auditor: Auditor | None = None
 
     def filled_caches(self, sizes: Sizes) -> Samples:
         """What `cached` should be, from a call of these sizes."""
         inputs = self._inputs(sizes, list(self.model.outputs.values()))
         with contextlib.suppress(UsageError):
-            (example, *_) = make_examples(self.source, inputs, self._results(sizes), (), None, {})
+            results, lengths = self._results(sizes), self.model.advice.lengths_at(sizes)
+            (example, *_) = make_examples(self.source, inputs, results, (), None, {}, lengths)
             return {cache.past: example[cache.present] for cache in self.model.caches}
         return {}
 
@@ -59,11 +62,16 @@ class Checks:
         graph = [fixed[x] for x in self.model.outputs.values()]
         inputs, results = self._inputs(sizes, graph), self._results(sizes)
         source = self._judge(sizes, graph)
-        examples_for = partial(make_examples, source, inputs, results, graph, cached=self.cached)
+        lengths = self.model.advice.lengths_at(sizes)
+        examples_for = partial(
+            make_examples, source, inputs, results, graph, cached=self.cached, lengths=lengths
+        )
         examples = None
         if self.samples is not None and sizes and not fits(inputs, self.samples):
+            given = resized(self.samples, inputs)
+            longest = {k: np.full_like(x, lengths[k][-1]) for k, x in given.items() if k in lengths}
             with contextlib.suppress(UsageError):  # Drawn inputs may suit it better.
-                examples = examples_for(resized(self.samples, inputs))
+                examples = examples_for({**given, **longest})
         examples = examples or examples_for(self.samples)
         return examples[-1:] if few else examples + later_calls(source, examples, examples_for)
 
@@ -88,15 +96,32 @@ class Checks:
         specials = []
         if has_specials:
             inputs = self._inputs(sizes, list(outputs.values()))
-            specials = make_specials(source, inputs, outputs, examples[0], has_samples)
+            lengths = model.advice.lengths
+            specials = make_specials(source, inputs, outputs, examples[0], has_samples, lengths)
+        # A graph that rounds is followed through its roundings instead.
+        audit = self._audit if self.auditor and source is self.source and not is_guided else None
         referee = GraphReferee(
-            source.framework, self.tolerance, built, examples, specials, is_guided, has_samples
+            source.framework,
+            self.tolerance,
+            built,
+            examples,
+            specials,
+            is_guided,
+            has_samples,
+            audit,
         )
         arguments = *self._inputs(sizes, list(model.outputs.values())), *self._results(sizes)
         checks = examples, guides, tuple(special.inputs for special in specials), referee
         return Variant(
             marked(source, caches.marked(arguments, model.caches)), calls, *checks, sizes
         )
+
+    def _audit(self, example: Samples) -> Audit | None:
+        assert self.auditor is not None
+        kept = self.model.caches
+        pasts = {x.past: np.moveaxis(example[x.past], 0, x.axis).copy() for x in kept}
+        found = self.auditor.audit({**example, **pasts}, self.tolerance)
+        return found and Audit(found.misread, caches.arranged(found.outputs, kept))
 
     def _judge(self, sizes: Sizes, graph: Sequence[Node]) -> Source:
         """The framework, unless sizes that the user did not choose leave a tensor empty."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 import numpy as np
 
@@ -47,6 +48,7 @@ def make_examples(
     graph: Sequence[Node],
     samples: Mapping[str, Array] | None,
     cached: Mapping[str, Array],
+    lengths: Mapping[str, range] = MappingProxyType({}),
 ) -> tuple[dict[str, Array], ...]:
     """From the user's inputs, if they are of these shapes. Otherwise two, drawn at random."""
     rng = np.random.default_rng(0)
@@ -67,6 +69,11 @@ def make_examples(
                 else drawn_input(a, rng, padding, is_positive).astype(a.dtype)
                 for a in inputs
             }
+            values |= {
+                a.name: _lengths(a, lengths[a.name], rng, is_padded=padding > 0)
+                for a in inputs
+                if a.name in lengths
+            }
             values |= source.state
             if not is_positive and would_trap(graph, values):
                 continue
@@ -86,6 +93,15 @@ def make_examples(
                 "Give inputs that suit it with --sample-inputs."
             )
     return tuple(examples)
+
+
+def _lengths(argument: Argument, valid: range, rng: np.random.Generator, is_padded: bool) -> Array:
+    """The greatest, or else any, with the first one halfway."""
+    values = np.full(argument.shape, valid[-1], argument.dtype)
+    if is_padded:
+        values[...] = rng.integers(valid.start, valid.stop, argument.shape)
+        values.reshape(-1)[:1] = valid[(len(valid) - 1) // 2]
+    return values
 
 
 def _of_rows(rows: Array, shape: tuple[int, ...], seed: int) -> Array:

@@ -39,7 +39,8 @@ def fold_scales(outputs: Sequence[Node]) -> list[Node]:
         elif step := _channelwise(old, inputs):
             source, function, amount = step
             layer = _folded(*layers[source], function, amount) if source in layers else None
-        if layer is None or old.dtype != "float32":  # Narrower weights could overflow.
+        # Narrower weights could overflow.
+        if layer is None or {old.dtype, layer[0].inputs[1].dtype} != {"float32"}:
             return node(old.op, inputs, old.shape, old.dtype)
         product, bias = layer
         new = product if bias is None else apply("add", product, constant(bias))
@@ -67,7 +68,7 @@ def _channelwise(old: Node, inputs: list[Node]) -> tuple[Node, str, Array] | Non
     if other.value is None or x.shape != old.shape or other.size != other.shape[-1]:
         return None
     is_tame = np.isfinite(other.value).all() and (old.op.function != "div" or other.value.all())
-    return (x, old.op.function, other.value.reshape(-1)) if is_tame else None
+    return (x, old.op.function, other.value.reshape(-1).astype(old.dtype)) if is_tame else None
 
 
 def _folded(product: Node, bias: Array | None, function: str, amount: Array) -> _Layer | None:
@@ -83,7 +84,8 @@ def _folded(product: Node, bias: Array | None, function: str, amount: Array) -> 
     assert weights.value is not None
     try:
         with np.errstate(over="raise"):
-            scaled = node(product.op, [data, constant(scale(weights.value, amount))], product.shape)
+            operands = data, constant(scale(weights.value, amount))
+            scaled = node(product.op, operands, product.shape, product.dtype)
             return scaled, None if bias is None else scale(bias, amount)
     except FloatingPointError:
         return None

@@ -170,6 +170,8 @@ class Scan:
 
     step: Callable[..., "Node"]
     sliced: int
+    ranks: bool = False
+    """Whether it sorts the rows of its last operand, and each state is a key and its place."""
 
 
 View = Transpose | Slice | Broadcast | Pad

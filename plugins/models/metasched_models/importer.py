@@ -79,11 +79,14 @@ class Importer:
         self._path = source.path
         self._opsets = {_domain(entry.domain): entry.version for entry in source.proto.opset_import}
         self._functions = {(f.domain, f.name, f.overload): f for f in source.proto.functions}
+        self._misread = source.misread
 
     def run(self, nodes: Iterable[onnx.NodeProto], scope: Scope, outputs: Iterable[str]) -> None:
         """Only what `outputs` need, so that nothing else can be refused."""
         nodes, needed = needed_nodes(nodes, outputs)
         for proto in nodes:
+            if reason := self._misread.get(proto.output[0]):
+                raise Refusal(f"{self._path}: {reason}.")
             try:
                 with demanded_by(describe(proto)):
                     results = self._convert(proto, scope, needed)
@@ -218,6 +221,7 @@ class Importer:
         scope.update(zip(function.input, inputs, strict=False))
         pairs = zip(function.output, call.output, strict=False)
         inner = copy.copy(self)
+        inner._misread = {}  # A function's values have names of their own.
         inner._opsets = self._opsets | {_domain(e.domain): e.version for e in function.opset_import}
         body = (_instance(proto, given, call) for proto in function.node)
         inner.run(body, scope, [own for own, name in pairs if name in needed])

@@ -43,7 +43,8 @@ def narrow_contractions(outputs: Sequence[Node]) -> list[Node]:
 
     def rule(old: Node, inputs: list[Node]) -> Node:
         is_packed = any(isinstance(x.op, Dequantise) for x in inputs)
-        if isinstance(old.op, MatMul | Conv) and old.dtype == "float32" and not is_packed:
+        is_float32 = all(x.dtype == "float32" for x in inputs)
+        if isinstance(old.op, MatMul | Conv) and is_float32 and not is_packed:
             inputs = list(map(narrowed, inputs))
         return node(old.op, inputs, old.shape, old.dtype)
 
@@ -56,7 +57,7 @@ def narrow_weights(outputs: Sequence[Node], kind: Weights) -> list[Node]:
 
     def rule(old: Node, inputs: list[Node]) -> Node:
         if isinstance(old.op, MatMul) and (packed := _packed(inputs[1], kind)):
-            return blockwise.matmul(inputs[0], packed)
+            return blockwise.matmul(cast(inputs[0], old.dtype), packed)
         is_tied = isinstance(old.op, Take) and inputs[0] in tables
         if is_tied and (packed := _packed(tables[inputs[0]], kind)):
             rows = node(old.op, [blockwise.transposed(packed), inputs[1]], old.shape)

@@ -12,7 +12,7 @@ from metasched import Array
 from metasched.backends import relative_error
 
 from . import interpreter, liberties, scalars
-from .graph import Node, in_order
+from .graph import Map, Node, in_order
 
 MOST_ERROR = 0.05
 """However ill-conditioned a model is. More would excuse real faults."""
@@ -22,6 +22,8 @@ _RUNS = 3
 _LONG_SUM = 4096
 _DRIFT = 1 / 32
 """In epsilons for each term: what a framework usually loses by adding terms one after another."""
+_COARSE_NEAR_ZERO = tuple(map(Map, ("erf", "log1p", "sigmoid", "tanh")))
+"""ONNX Runtime gets these right to an epsilon of 1, however small they are."""
 
 
 class Rounding:
@@ -44,6 +46,18 @@ class Rounding:
                 moved = self._moved(seed, drifts and self._drift > 0)[name]
                 allowed = max(allowed, min(_MARGIN * moved, most))
         return allowed if error > allowed else None
+
+    def explains_framework(self, name: str, value: Array) -> bool:
+        """For a single operator, whose framework may be accurate only in absolute terms."""
+        graph, precise = [self._graph[name]], self.precise[name]
+        runs = (
+            _perturbed(graph, self._inputs, seed, drifts=True, is_coarse=True)[0]
+            for seed in range(_RUNS)
+        )
+        error = distance(value, precise)
+        return error <= floor(value, self._tolerance) or any(
+            error <= _MARGIN * distance(moved, precise) for moved in runs
+        )
 
     def _moved(self, seed: int, drifts: bool) -> Mapping[str, float]:
         if (seed, drifts) not in self._runs:
@@ -78,7 +92,12 @@ def _precise(outputs: Sequence[Node], inputs: Mapping[str, Array]) -> list[Array
 
 
 def _perturbed(
-    outputs: Sequence[Node], inputs: Mapping[str, Array], seed: int, *, drifts: bool
+    outputs: Sequence[Node],
+    inputs: Mapping[str, Array],
+    seed: int,
+    *,
+    drifts: bool,
+    is_coarse: bool = False,
 ) -> list[Array]:
     """As some other right program might compute them. With `drifts`, its long sums are naive."""
     rng = np.random.default_rng(seed)
@@ -91,6 +110,8 @@ def _perturbed(
         wide = value.astype("float64")
         if drifts and (share := _drift(node)):
             error = error + share * np.abs(wide)
+        if is_coarse and node.op in _COARSE_NEAR_ZERO:
+            error = error + liberties.epsilon(node.dtype)
         signs = rng.integers(2, size=value.shape, dtype="int8") * 2 - 1
         return np.where(np.isfinite(error), wide + signs * error, wide).astype(node.dtype)
 

@@ -14,6 +14,7 @@ from onnx import helper
 from metasched import Array, UsageError
 from metasched_runtime.frameworks.onnx_runtime import InferenceSession
 
+from . import onnx_audit, verdicts
 from .external import without_links
 from .importer import reads
 from .onnx_judge import as_judge, has_packed_weights, in_full_accuracy, multiplies_bytes
@@ -27,6 +28,7 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 class OnnxFile(Source):
     framework = "ONNX Runtime"
     is_in_memory = False
+    widens_halves = True
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "OnnxFile":
@@ -78,6 +80,12 @@ class OnnxFile(Source):
 
     def inspect(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Mapping[str, Array]:
         return dict(zip(names, self._run(inputs, names), strict=True)) if names else {}
+
+    def audit(self, inputs: Mapping[str, Array], tolerance: float) -> verdicts.Audit | None:
+        try:
+            return onnx_audit.audit(self, inputs, tolerance)
+        except UsageError:
+            return None
 
     def _run(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Sequence[Array]:
         try:

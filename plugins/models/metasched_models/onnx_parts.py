@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import shape_inference
 
-from metasched import UsageError
+from metasched import MetaschedError, UsageError
 from metasched.backends import Argument, ModelOptions, Program
 from metasched_runtime.sizes import Extent, Size, names_in, value_of
 
@@ -34,14 +34,16 @@ from .importer import (
     needed_nodes,
     reads,
 )
+from .onnx_branches import in_branches
 from .onnx_file import OnnxFile
 from .onnx_probe import Probe
-from .partition import PRODUCTS_AN_ELEMENT, Divisible, in_parts
+from .partition import PRODUCTS_AN_ELEMENT, Assembly, Divisible, Pieces, Step, in_parts, surveyed
 from .pipeline import to_program
 from .reference import type_of
 from .segments import Segment, Unit
-from .shapes import choose_shapes, dimension_names, with_extents
+from .shapes import choose_shapes, dimension_names, own_ranges, with_extents
 from .source import DeclaredInput, Source
+from .verdicts import Misread
 
 _USUAL_RANGE = (16, 256)
 _BATCH_RANGE = (1, 4)
@@ -50,10 +52,27 @@ _COUNTING = "Compress ConstantOfShape Loop NonMaxSuppression NonZero Range Slice
 
 
 def read(source: OnnxFile, options: ModelOptions) -> Program:
+    while True:
+        try:
+            return _read(source, options)
+        except Misread as error:
+            if source.misread.keys() >= error.nodes.keys():
+                raise
+            source.misread = {**source.misread, **error.nodes}
+
+
+def _read(source: OnnxFile, options: ModelOptions) -> Program:
+    def steps(branch: OnnxFile, refusal: MetaschedError, pieces: Pieces) -> list[Step]:
+        model = surveyed(lambda: OnnxParts(branch, options), refusal, options)
+        return Assembly(model, options, pieces).steps()
+
     try:
         return to_program(source, options)
     except Refusal as refusal:
-        return in_parts(lambda: OnnxParts(source, options), refusal, options)
+        inputs = _merged(choose_shapes(source, options))
+        least = dict.fromkeys(dimension_names(source, inputs), 1)
+        branched = in_branches(source, options, [a.at(least) for a in inputs], steps)
+        return branched or in_parts(lambda: OnnxParts(source, options), refusal, options)
 
 
 class OnnxParts(Divisible):
@@ -67,7 +86,7 @@ class OnnxParts(Divisible):
             raise UsageError("an output is an input or a weight.")
         inputs = _merged(choose_shapes(source, options))
         names = dimension_names(source, inputs)
-        self.ranges = _usual_ranges(inputs) | dict(options.ranges)
+        self.ranges = _usual_ranges(inputs) | dict(own_ranges(source, options.ranges))
         self._sizes, self._probe = self._first_probe(inputs, options)
         self._known = Constraints(names)
         self._known.has_learnt = True

@@ -1,14 +1,14 @@
 """Importing and simplifying a model, again and again until its open dimensions are understood."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from metasched import UsageError
 from metasched.backends import Argument
 from metasched_runtime.sizes import Extent, Requirement, Size, Undecided, bounds, names_in
 
-from . import tensors
+from . import halves, hints, tensors
 from .caches import Cache, as_compiled, find_caches, scale_queries_only, with_growing_axes_first
 from .constraints import Constraints, demanded_by, require_at_most, require_equal
 from .folding import fold_scales
@@ -38,6 +38,9 @@ class Imported:
     """Among the inputs and the outputs, these have their growing axis first."""
     is_step: bool = False
     """It is a decoder's graph for one new token, and another graph takes all other calls."""
+    advice: hints.Hints = field(default_factory=hints.Hints)
+    written_in: frozenset[str] = frozenset()
+    """The types that the model says it computes in. Its framework may round to any of them."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -55,19 +58,29 @@ class Imported:
         return list(dict.fromkeys(n for shape in shapes for n in shape if isinstance(n, Size)))
 
 
-def imported(source: Source, inputs: Sequence[Argument], *, has_caches: bool = False) -> Imported:
+def imported(
+    source: Source,
+    inputs: Sequence[Argument],
+    *,
+    has_caches: bool = False,
+    multiplies_halves: bool = False,
+) -> Imported:
     """Without `has_caches`, a decoder's are like any other tensors."""
     names = dimension_names(source, inputs)
     known = Constraints(names)
     while True:
         current = [with_extents(a, tuple(map(known.resolved, a.extents))) for a in inputs]
+        advice = hints.Hints()
         try:
-            with known.collecting():
+            with known.collecting(), advice.collecting():
                 _require_limits(source, known, names)
                 outputs, rounded = import_graph(source, current)
                 caches = find_caches(outputs) if has_caches and not source.updates else ()
                 if not known.has_learnt:
-                    outputs, rounded = _optimised(source, current, outputs, rounded, caches)
+                    types = frozenset(x.dtype for x in in_order(outputs.values()) if x.inputs)
+                    outputs, rounded = _optimised(
+                        source, current, outputs, rounded, caches, multiplies_halves
+                    )
         except NeedsFixedSizes as error:
             if not known.has_learnt:
                 flags = flags_that_fix(source, current, error.names, known.requirements)
@@ -78,7 +91,8 @@ def imported(source: Source, inputs: Sequence[Argument], *, has_caches: bool = F
         if not known.has_learnt:
             dimensions = {name: known.dimension(name) for name in names}
             compiled = as_compiled(current, caches) if caches else current
-            return Imported(compiled, outputs, rounded, known.requirements, dimensions, caches)
+            graph = compiled, outputs, rounded, known.requirements, dimensions, caches
+            return Imported(*graph, advice=advice, written_in=types)
 
 
 def _require_limits(source: Source, known: Constraints, names: Sequence[str]) -> None:
@@ -97,11 +111,15 @@ def _optimised(
     outputs: Named,
     rounded: Named,
     caches: Sequence[Cache],
+    multiplies_halves: bool,
 ) -> tuple[Named, Named]:
     try:
         outputs = outputs | _updates(source, inputs, outputs)
         outputs, others = with_growing_axes_first(outputs, list(rounded.values()), caches)
-        nodes = fold_scales(sink_views(scale_queries_only([*outputs.values(), *others])))
+        nodes = sink_views(scale_queries_only([*outputs.values(), *others]))
+        if source.widens_halves:
+            nodes = halves.with_wide_intermediates(nodes, multiplies_halves=multiplies_halves)
+        nodes = fold_scales(nodes)
         _require_modest_sizes(nodes)
     except Undecided as error:
         raise NeedsFixedSizes.of(str(source.path), error) from None

@@ -19,6 +19,7 @@ from metasched.backends import Argument, FallbackNode, Model, ModelOptions, Prog
 from metasched_runtime.parts import PLAN
 from metasched_runtime.sizes import Size
 
+from . import verdicts
 from .extraction import Extraction
 from .graph import constant
 from .importer import Refusal
@@ -26,6 +27,9 @@ from .pipeline import to_variants
 from .segments import Segment, Segmenter, Unit
 from .shapes import choose_shapes
 from .source import Source
+
+Step = dict[str, Any]
+"""As `PLAN` describes."""
 
 PRODUCTS_AN_ELEMENT = 16
 """How many multiply-adds take as long as reading or writing one element."""
@@ -66,6 +70,15 @@ class Divisible(ABC):
 
 def in_parts(survey: Callable[[], Divisible], refusal: Refusal, options: ModelOptions) -> Program:
     """For a model that `refusal` kept from being compiled whole."""
+    model = surveyed(survey, refusal, options)
+    pieces = Pieces(model.framework, model.package)
+    return pieces.program(model.path, model.inputs, Assembly(model, options, pieces).steps())
+
+
+def surveyed(
+    survey: Callable[[], Divisible], refusal: MetaschedError, options: ModelOptions
+) -> Divisible:
+    """Raises `refusal` unless its framework can and may take some nodes."""
     _log.info("looking for all the nodes that cannot be compiled")
     try:
         model = survey()
@@ -77,36 +90,76 @@ def in_parts(survey: Callable[[], Divisible], refusal: Refusal, options: ModelOp
         lines = [f"  {unit.op_type} '{unit.name}': {unit.reason}" for unit in refused]
         heading = f"{len(lines)} nodes cannot be compiled:"
         raise Refusal("\n".join([str(refusal), *[heading, *lines] * (len(lines) > 1)]))
-    return _Assembly(model, options).program()
+    return model
 
 
-class _Assembly:
-    def __init__(self, model: Divisible, options: ModelOptions) -> None:
-        self._model, self._options, self._extraction = model, options, Extraction()
+class Pieces:
+    """The compiled parts of one artifact, and the framework's."""
+
+    def __init__(self, framework: str, package: str) -> None:
+        self.fallbacks: list[FallbackNode] = []
+        self.results: list[Argument] = []
+        """The model's outputs, with typical shapes."""
+        self._framework, self._package, self._extraction = framework, package, Extraction()
         self._variants: list[Variant] = []
         self._tolerances = [0.0]
         self._files: dict[str, bytes] = {}
 
-    def program(self) -> Program:
-        model, extraction = self._model, self._extraction
-        steps = [
-            {"inputs": segment.inputs, "outputs": segment.outputs} | self._step(segment)
-            for segment in self._segments()
-        ]
-        results = map(_result, model.outputs, model.values(model.outputs))
-        plan = {"needs": model.package, "steps": steps}
-        for key, arguments in (("in", model.inputs), ("out", results)):
+    def compiled(self, source: Source, options: ModelOptions, *, is_all: bool = False) -> list[int]:
+        """The positions of its signatures. With `is_all`, its outputs are the model's."""
+        variants, tolerance = to_variants(source, options, self._extraction, is_part=True)
+        first = sum(variant.is_shipped for variant in self._variants)
+        self._variants += (dataclasses.replace(x, part=len(self._tolerances)) for x in variants)
+        self._tolerances.append(tolerance)
+        if is_all:
+            results = (a.as_declared() for a in variants[0].signature.results)
+            self.results = [Argument(a.name, a.dtype, a.shape, "output") for a in results]
+        return list(range(first, first + sum(variant.is_shipped for variant in variants)))
+
+    def stored(self, content: bytes) -> str:
+        """The name of its file."""
+        name = next((name for name, x in self._files.items() if x == content), None)
+        name = name or f"part{len(self._files)}.{self._package}"
+        self._files[name] = content
+        return name
+
+    def program(self, path: Path, inputs: Sequence[Argument], steps: list[Step]) -> Program:
+        plan = {"needs": self._package, "steps": steps}
+        for key, arguments in (("in", inputs), ("out", self.results)):
             plan[key] = [argument.to_json() for argument in arguments]
         variants = sorted(self._variants or [self._idle()], key=lambda x: not x.is_shipped)
         whole = Model(
             tuple(variants),
-            extraction.weights,
-            model.framework,
+            self._extraction.weights,
+            self._framework,
             max(self._tolerances),
-            fallbacks=self._fallbacks(),
+            fallbacks=tuple(self.fallbacks),
             files=self._files | {PLAN: json.dumps(plan).encode()},
         )
-        return Program(model.path.name, extraction.tasks, whole)
+        return Program(path.name, self._extraction.tasks, whole)
+
+    def _idle(self) -> Variant:
+        """An artifact has a library, even if none of the model is worth compiling."""
+        nothing = np.zeros(1, "int32")
+        (calls,) = self._extraction.add({"idle": constant(nothing)}, [{}], []).calls
+        return Variant((Argument("idle", "int32", (1,), "output"),), calls, ({"idle": nothing},))
+
+
+class Assembly:
+    """Adds a model's parts to `pieces`."""
+
+    def __init__(self, model: Divisible, options: ModelOptions, pieces: Pieces) -> None:
+        self._model, self._options, self._pieces = model, options, pieces
+
+    def steps(self) -> list[Step]:
+        model = self._model
+        steps = [
+            {"inputs": segment.inputs, "outputs": segment.outputs} | self._step(segment)
+            for segment in self._segments()
+        ]
+        self._pieces.results = list(map(_result, model.outputs, model.values(model.outputs)))
+        self._pieces.fallbacks += self._fallbacks()
+        return steps
 
     def _segments(self) -> list[Segment]:
         model = self._model
@@ -125,25 +178,22 @@ class _Assembly:
         if segment.is_compiled:
             try:
                 step["signatures"] = self._compile(segment)
+            except verdicts.Misread:  # The model is cut again, around those nodes.
+                raise
             except MetaschedError as error:
                 reason = str(error).removeprefix(f"{self._model.path}: ").partition("\n")[0]
                 for unit in segment.own:
                     unit.reason = f"its part cannot be compiled: {reason.rstrip('.')}"
         # The framework may give shapes that a compiled part refuses, and that no caller can avoid.
         if not step or not {a.name for a in self._model.inputs}.issuperset(segment.inputs):
-            step["file"] = f"part{len(self._files)}.{self._model.package}"
-            self._files[step["file"]] = self._model.serialised(segment)
+            step["file"] = self._pieces.stored(self._model.serialised(segment))
         return step
 
     def _compile(self, segment: Segment) -> list[int]:
         """Gives the positions of its signatures among the artifact's."""
         source = self._model.source(segment)
         options = self._options_for(source, self._model.values(segment.inputs))
-        variants, tolerance = to_variants(source, options, self._extraction, is_part=True)
-        first = sum(variant.is_shipped for variant in self._variants)
-        self._variants += (dataclasses.replace(x, part=len(self._tolerances)) for x in variants)
-        self._tolerances.append(tolerance)
-        return list(range(first, first + sum(variant.is_shipped for variant in variants)))
+        return self._pieces.compiled(source, options)
 
     def _options_for(self, source: Source, values: Sequence[Any]) -> ModelOptions:
         """A dimension that is not the model's own is tuned for sizes near the example's."""
@@ -156,13 +206,8 @@ class _Assembly:
                     size = max(1, (size - line[2]) // line[1])
                     ranges[line[0]] = own.get(line[0], (max(1, size // 2), 2 * size))
         precision, weights = self._options.precision, self._options.weights
-        return ModelOptions({}, samples, precision, ranges, weights=weights)
-
-    def _idle(self) -> Variant:
-        """An artifact has a library, even if none of the model is worth compiling."""
-        nothing = np.zeros(1, "int32")
-        (calls,) = self._extraction.add({"idle": constant(nothing)}, [{}], []).calls
-        return Variant((Argument("idle", "int32", (1,), "output"),), calls, ({"idle": nothing},))
+        options = ModelOptions({}, samples, precision, ranges, weights=weights)
+        return dataclasses.replace(options, multiplies_halves=self._options.multiplies_halves)
 
     def _fallbacks(self) -> tuple[FallbackNode, ...]:
         seconds = self._model.seconds()

@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from metasched import UsageError
-from metasched.backends import Model, ModelOptions, Program, Ranges, Sizes, Variant
+from metasched.backends import Argument, Model, ModelOptions, Program, Ranges, Sizes, Variant
 from metasched_runtime.sizes import Size, value_of
 
 from . import interpreter, sizing
 from .caches import Arranged, arranged, as_declared
 from .checks import Checks, Samples
 from .extraction import Extraction
-from .graph import Node, in_order
+from .graph import Node
 from .narrowing import narrow_contractions, narrow_weights, round_activations
 from .opening import Imported, Named, imported
-from .shapes import choose_shapes, flags_that_fix, misfit, with_extents
+from .referee import require_right_reading
+from .shapes import choose_shapes, flags_that_fix, misfit, own_ranges, with_extents
 from .source import Source
 from .state import with_initial_state
+from .verdicts import Auditor
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-4}
 _STEPS_A_PROMPT = 64
@@ -42,8 +44,9 @@ def to_variants(
 ) -> tuple[list[Variant], float]:
     """The shipped ones come first. Also gives the tolerance of their check."""
     options = with_initial_state(source, options)
+    options = dataclasses.replace(options, ranges=own_ranges(source, options.ranges))
     graphs = _graphs(source, options, is_part)
-    tolerance = max(_tolerance(graph.outputs.values()) for graph in graphs)
+    tolerance = max(_tolerance(graph) for graph in graphs)
     variants = []
     for graph in graphs:
         checks = _checks(source, graph, options, tolerance, is_part)
@@ -51,12 +54,14 @@ def to_variants(
             checks = dataclasses.replace(checks, cached=checks.filled_caches(sizes))
         if names := sizing.row_names(graph, options.ranges):
             try:
-                step = _checks(source, _step(source, graph, names), options, tolerance, is_part)
+                one_row = _step(source, graph, names, options)
+                step = _checks(source, one_row, options, tolerance, is_part)
                 step = dataclasses.replace(step, cached=checks.cached)
                 variants += _variants(step, options.ranges, extraction)
             except UsageError as error:
                 _log.warning("a step of one token gets no kernels of its own: %s", error)
         variants += _variants(checks, options.ranges, extraction)
+    require_right_reading(source, variants)
     interpreter.forget_weights()
     return sorted(variants, key=lambda variant: not variant.is_shipped), tolerance
 
@@ -64,7 +69,7 @@ def to_variants(
 def _graphs(source: Source, options: ModelOptions, is_part: bool) -> list[Imported]:
     """One for each shape in `--input`."""
     shapes, samples = choose_shapes(source, options), options.samples
-    graphs = [imported(source, inputs, has_caches=options.extends_caches) for inputs in shapes]
+    graphs = [_imported(source, inputs, options) for inputs in shapes]
     if samples is not None:
         if any(sizing.sizes_of(x, arranged(samples, x.caches)) is not None for x in graphs):
             return graphs
@@ -74,14 +79,21 @@ def _graphs(source: Source, options: ModelOptions, is_part: bool) -> list[Import
     return graphs
 
 
-def _step(source: Source, general: Imported, names: Sequence[str]) -> Imported:
+def _imported(source: Source, inputs: Sequence[Argument], options: ModelOptions) -> Imported:
+    has_caches, multiplies_halves = options.extends_caches, options.multiplies_halves
+    return imported(source, inputs, has_caches=has_caches, multiplies_halves=multiplies_halves)
+
+
+def _step(
+    source: Source, general: Imported, names: Sequence[str], options: ModelOptions
+) -> Imported:
     """With one row, most kernels have fixed shapes, and those with little work need no threads."""
     sizes = {name: Size.named(name) for name in general.names} | dict.fromkeys(names, 1)
     inputs = [
         with_extents(argument, tuple(value_of(extent, sizes) for extent in argument.extents))
         for argument in as_declared(general.inputs, general.caches)
     ]
-    return dataclasses.replace(imported(source, inputs, has_caches=True), is_step=True)
+    return dataclasses.replace(_imported(source, inputs, options), is_step=True)
 
 
 def _checks(
@@ -89,7 +101,9 @@ def _checks(
 ) -> Checks:
     judge = Arranged(source, graph.caches) if graph.caches else source
     samples = options.samples and arranged(options.samples, graph.caches)
-    return Checks(judge, graph, _narrowed(source, graph, options, is_part), tolerance, samples)
+    built = _narrowed(source, graph, options, is_part)
+    auditor = source if isinstance(source, Auditor) else None
+    return Checks(judge, graph, built, tolerance, samples, auditor=auditor)
 
 
 def _variants(checks: Checks, ranges: Ranges, extraction: Extraction) -> list[Variant]:
@@ -155,6 +169,9 @@ def _only_checked(
         if sizes not in (*typical, sampled):
             with contextlib.suppress(UsageError):  # The framework does not take these sizes.
                 found.append((sizes, checks.examples(sizes, few=True)))
+    for sizes in sizing.telling_sizes(checks.model, [*typical, *(sizes for sizes, _ in found)]):
+        with contextlib.suppress(UsageError):
+            found.append((sizes, checks.examples(sizes)))
     return found
 
 
@@ -177,7 +194,7 @@ def _narrowed(source: Source, graph: Imported, options: ModelOptions, is_part: b
     return dict(zip(graph.outputs, round_activations(nodes), strict=True))
 
 
-def _tolerance(outputs: Iterable[Node]) -> float:
+def _tolerance(graph: Imported) -> float:
     """That of the coarsest type in which anything is computed."""
-    types = {node.dtype for node in in_order(outputs) if node.inputs}
+    types = graph.written_in | {node.dtype for node in graph.nodes if node.inputs}
     return max(_TOLERANCES.get(dtype, _TOLERANCES["float32"]) for dtype in types or {""})

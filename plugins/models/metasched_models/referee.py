@@ -1,23 +1,27 @@
 """Deciding who is wrong, when the kernels and the framework differ.
 
 The third party is our own graph, run with NumPy. Kernels that differ from it are wrong. If the
-framework differs from it, the model was misread, and no other kernel would help.
+framework differs from it, the model was misread, and no other kernel would help. But the
+framework may be the coarse one, or choose otherwise where an operator leaves a choice. So where it
+can show its inner values, a misreading has to show in some single node.
 """
 
-import itertools
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
 from metasched import Array, MetaschedError, WrongResult
-from metasched.backends import Referee
+from metasched.backends import Referee, Variant
 
-from . import extremes, noise
-from .graph import Node
+from . import extremes, interpreter, noise
+from .graph import Node, in_order
+from .orders import decided_by_ties
+from .source import Source
 from .specials import Special
+from .verdicts import Audit, Misread, amount
 
 _NOTABLE = 10
 """An error of this many tolerances is reported, even though rounding explains it."""
@@ -26,6 +30,7 @@ _MISREAD = (
     "metasched misreads an operator of this model, so no other schedule would help. Please report "
     "it, with the model."
 )
+_MOST_ELEMENTS_AHEAD = 1 << 25
 _UNLESS_THEY_OCCUR = "It matters only if such inputs occur."
 
 _log = logging.getLogger("metasched.models")
@@ -37,6 +42,7 @@ Values = Mapping[str, Array]
 class _Finding:
     cause: Literal["kernels", "reading", "inputs", "rounding"]
     reason: str
+    nodes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +58,15 @@ class GraphReferee(Referee):
     rounds: bool = False
     """Whether it is quantised or narrowed, so that right programs end up whole steps apart."""
     has_samples: bool = False
+    audit: Callable[[Values], Audit | None] | None = None
+
+    def misread_nodes(self, example: Values) -> Mapping[str, str]:
+        """Those for which even right kernels would fail on this example."""
+        results = interpreter.run(list(self.graph.values()), example)
+        finding = self._finding(
+            example, dict(zip(self.graph, results, strict=True)), self.tolerance
+        )
+        return finding.nodes if finding else {}
 
     def review(self, number: int, outputs: Values) -> list[str]:
         match self._finding(self.examples[number], outputs, self.tolerance):
@@ -98,22 +113,38 @@ class GraphReferee(Referee):
         rounding = noise.Rounding({name: self.graph[name] for name in names}, example, tolerance)
 
         def differs(name: str) -> str:
-            amount = _amount(outputs[name], example[name])
-            return f"the output '{name}' differs from {self.framework}'s {amount}"
+            how = amount(outputs[name], example[name])
+            return f"the output '{name}' differs from {self.framework}'s {how}"
 
-        for name, side in itertools.product(names, (outputs, example)):
-            allowed = rounding.exceeded(name, side[name], drifts=side is example)
-            if allowed is None:
-                continue
+        def refusal(name: str, allowed: float, cause: Literal["kernels", "reading"]) -> _Finding:
             if allowed >= noise.MOST_ERROR:
                 why = "On these inputs rounding alone moves it too far for a check."
                 return _Finding("inputs", f"{differs(name)}. {why}")
             limit = f" Rounding explains {allowed:.2g} at most." if errors[name] < np.inf else ""
-            return _Finding("reading" if side is example else "kernels", f"{differs(name)}.{limit}")
-        worst = names[0]
+            return _Finding(cause, f"{differs(name)}.{limit}")
+
+        for name in names:
+            if (allowed := rounding.exceeded(name, outputs[name], drifts=False)) is not None:
+                return refusal(name, allowed, "kernels")
+        limits = {name: rounding.exceeded(name, example[name], drifts=True) for name in names}
+        disputed = {name: allowed for name, allowed in limits.items() if allowed is not None}
+        audit = self.audit(example) if disputed and self.audit else None
+        for name, allowed in disputed.items():
+            if audit and audit.misread:
+                first = f"The first node that differs is {next(iter(audit.misread.values()))}."
+                return _Finding("reading", f"{differs(name)}. {first}", audit.misread)
+            if audit:  # Every node is read rightly, so only a pass could have changed the result.
+                is_excused = rounding.exceeded(name, audit.outputs[name], drifts=False) is None
+            else:
+                is_excused = bool(decided_by_ties({name: self.graph[name]}, example))
+            if not is_excused:
+                return refusal(name, allowed, "reading")
+        worst = next((name for name in names if name not in disputed), None)
+        if worst is None:
+            return None
         if errors[worst] <= _NOTABLE * noise.floor(outputs[worst], tolerance):
             return None
-        ours = _amount(outputs[worst], rounding.precise[worst])
+        ours = amount(outputs[worst], rounding.precise[worst])
         return _Finding(
             "rounding",
             f"{differs(worst)}, and from a run with float64 sums {ours}. Rounding explains that "
@@ -138,10 +169,23 @@ class GraphReferee(Referee):
         return None
 
 
-def _amount(actual: Array, expected: Array) -> str:
-    if actual.shape != expected.shape:
-        return f"in its shape, {list(actual.shape)} for {list(expected.shape)}"
-    if (distance := noise.distance(actual, expected)) == np.inf:
-        return "in an infinity or a NaN" if expected.any() else "where that is all zero"
-    is_counted = expected.dtype.kind in "iub"
-    return f"in {distance:.2g} of its elements" if is_counted else f"by {distance:.2g} of its range"
+def require_right_reading(source: Source, variants: Sequence[Variant]) -> None:
+    """Raises `Misread`, while there is still time to leave those nodes to the framework.
+
+    NumPy is slow, so only the smaller variants are tried now. The check of the kernels sees all.
+    """
+    referees = [x.referee for x in variants if isinstance(x.referee, GraphReferee)]
+    work = {x: sum(node.nominal_size for node in in_order(x.graph.values())) for x in referees}
+    # Sizes of 1 are the cheapest, and show the least.
+    telling = [x.referee for x in variants if min(x.sizes.values(), default=2) > 1]
+    referees.sort(key=lambda x: (x not in telling, work[x]))
+    spent = 0
+    for referee in (x for x in referees if x.audit):
+        for example in reversed(referee.examples):
+            if spent and spent + work[referee] > _MOST_ELEMENTS_AHEAD:
+                break
+            spent += work[referee]
+            if nodes := referee.misread_nodes(example):
+                error = Misread(f"{source.path}: {next(iter(nodes.values()))}.")
+                error.nodes = nodes
+                raise error

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 
 from metasched import Array, UsageError, unknown
-from metasched.backends import Argument, ModelOptions
+from metasched.backends import Argument, ModelOptions, Ranges
 from metasched_runtime.sizes import Extent, Requirement, Size, names_in, value_of
 
 from .constraints import nearest_valid
@@ -15,6 +15,8 @@ from .source import DeclaredInput, Source
 
 _USUAL_LENGTH = 128
 _USUAL_IMAGE = (1, 3, 224, 224)
+_NO_NAME = re.compile(r"[\W\d]*|none|null|unk|unknown|dynamic", re.IGNORECASE)
+"""What exporters call every dimension that they do not know, such as Paddle's `?`."""
 
 
 def choose_shapes(source: Source, options: ModelOptions) -> list[list[Argument]]:
@@ -39,8 +41,23 @@ def choose_shapes(source: Source, options: ModelOptions) -> list[list[Argument]]
     )
     samples, as_sampled = options.samples or {}, not options.ranges
     variants = list(dict.fromkeys(_inputs(source, row, samples, as_sampled) for row in rows))
-    _require_known(options.ranges, source, [argument for each in variants for argument in each])
+    _require_known(
+        own_ranges(source, options.ranges),
+        source,
+        [argument for each in variants for argument in each],
+    )
     return list(map(list, variants))
+
+
+def own_ranges(source: Source, ranges: Ranges) -> Ranges:
+    """By our names. A dimension gets another than the model's, if an input has that name too."""
+    renamed = {
+        dim: names_in(extent)[0]
+        for declared in source.inputs
+        for dim, extent in zip(declared.dims or (), _extents(source, declared), strict=True)
+        if any(dim == each.name for each in source.inputs) and dim not in source.derived
+    }
+    return {renamed.get(name, name): limits for name, limits in ranges.items()}
 
 
 def misfit(samples: Mapping[str, Array], inputs: Sequence[Argument]) -> UsageError:
@@ -129,7 +146,7 @@ def _extents(source: Source, declared: DeclaredInput) -> Shape:
     def extent(axis: int, dim: int | str) -> Extent:
         if isinstance(dim, int) or dim in source.derived:
             return dim if isinstance(dim, int) else source.derived[dim]
-        name = dim or f"{_word(declared.name, inputs)}_{axis}"
+        name = f"{_word(declared.name, inputs)}_{axis}" if _NO_NAME.fullmatch(dim) else dim
         while name in inputs or (name != dim and name in dims):
             name += "_"
         return Size.named(name)

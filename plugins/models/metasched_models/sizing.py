@@ -1,7 +1,7 @@
 """The values of a model's open dimensions that it is tuned for, and those that it is checked on."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from metasched import Array
@@ -116,6 +116,15 @@ def awkward_sizes(model: Imported, *, few: bool = False) -> list[Sizes]:
     found += [sizes for sizes in zeros if sizes and 0 in sizes.values()][:_MOST_ZEROS]
     distinct = {tuple(sizes.values()): sizes for sizes in found if sizes}
     return [sizes for sizes in distinct.values() if not _looks_up_nothing(model, sizes)]
+
+
+def telling_sizes(model: Imported, checked: Sequence[Sizes]) -> list[Sizes]:
+    """Small ones that show what `checked` do not, such as the edge of a window."""
+    found: list[Sizes] = []
+    for margin in model.advice.margins:
+        if all(value_of(margin, sizes) < 0 for sizes in (*checked, *found)):
+            found += filter(None, [_valid(model, dict.fromkeys(model.names, 1), [margin])])
+    return found
 
 
 def _looks_up_nothing(model: Imported, sizes: Sizes) -> bool:

@@ -35,6 +35,10 @@ class Source(ABC):
     """The inputs that the model keeps between calls, with their initial values. They come last."""
     updates: Mapping[str, str] = {}
     """The outputs that are the next value of an input, and its name. They come last, in order."""
+    widens_halves = False
+    """Whether the framework keeps float16 intermediates in float32."""
+    misread: Mapping[str, str] = {}
+    """The nodes that the check has found to differ, by their first outputs, and how."""
     derived: Mapping[str, Size] = {}
     """What the names of some dimensions stand for: `a * name + b`, in another's name."""
     limits: Mapping[str, tuple[int, int | None]] = {}

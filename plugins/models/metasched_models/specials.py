@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -40,14 +40,17 @@ def make_specials(
     outputs: Mapping[str, Node],
     example: Mapping[str, Array],
     is_given: bool,
+    lengths: Collection[str] = (),
 ) -> list[Special]:
     """Variations of an example, less those that the framework does not take.
 
     If the user gave it, its integers stay: they may be lengths or codes, with few valid values.
+    Inputs that are known to be `lengths` always stay.
     """
     nodes, rng = list(in_order(outputs.values())), np.random.default_rng(0)
     ordinary = {a.name: example[a.name] for a in inputs}
     varied = [a for a in inputs if a.nbytes and not (is_given and np.dtype(a.dtype).kind in "iu")]
+    varied = [a for a in varied if a.name not in lengths]
     indexing = _inputs_behind(x.inputs[1] for x in nodes if isinstance(x.op, Take))
     dividing = _inputs_behind(risky_divisions(nodes))
     delicate, additive = indexing | dividing, _additive_masks(nodes)

@@ -288,13 +288,18 @@ def reduce(reducer: Reducer, x: Node, axes: Iterable[int], dtype: str | None = N
 
 
 def scan(
-    step: Callable[..., Node], count: Extent, first: Node, sliced: Sequence[Node], *others: Node
+    step: Callable[..., Node],
+    count: Extent,
+    first: Node,
+    sliced: Sequence[Node],
+    *others: Node,
+    ranks: bool = False,
 ) -> Node:
     """The state after each of `count` rounds, as `Scan` describes."""
     require_at_most(1, count)
     # What moves from round to round has to be in memory, where a constant may be packed.
     moving = [x if x.value is None else node(Map("cast"), [x], x.shape) for x in (first, *sliced)]
-    return node(Scan(step, len(sliced)), [*moving, *others], (count, *first.shape))
+    return node(Scan(step, len(sliced), ranks), [*moving, *others], (count, *first.shape))
 
 
 def identity(reducer: Reducer, dtype: str) -> float:

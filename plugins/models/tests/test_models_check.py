@@ -13,7 +13,7 @@ from onnx import TensorProto
 import metasched
 import small_models
 from metasched import MetaschedError, ModelOptions, UsageError, WrongResult, relative_error
-from metasched_models import interpreter
+from metasched_models import interpreter, opening
 from metasched_models.graph import MatMul
 from metasched_models.onnx_file import OnnxFile
 from metasched_models.onnx_ops import CONVERTERS
@@ -81,13 +81,73 @@ def test_the_allowance_follows_the_conditioning(tmp_path):
         review(1e7, 0.5)
 
 
-def test_a_misread_operator_is_refused_with_no_retry(cli, monkeypatch):
+@pytest.fixture
+def misread_tanh(monkeypatch):
     monkeypatch.setitem(CONVERTERS, "Tanh", lambda x: apply("tanh", apply("mul", x, 1.05)))
+
+
+def test_a_misread_operator_is_refused_by_name_before_any_build(cli, misread_tanh):
     g = Graph()
-    outcome = cli("build", g.save("m.onnx", cancelling(g, 1000)), "-o", "out")
-    reason, remedy = outcome.err.partition("error: ")[2].splitlines()
-    assert outcome.status == 1 and reason.startswith("the output") and "misreads" in remedy
-    assert outcome.err.count("linking") == 1 and "looking for the fault" not in outcome.err
+    outcome = cli("build", g.save("m.onnx", cancelling(g, 1000)), "--no-fallback", "-o", "out")
+    assert outcome.status == 2 and "linking" not in outcome.err
+    assert "Tanh in node 'Tanh_v" in outcome.err and "differs from ONNX Runtime's" in outcome.err
+
+
+def test_only_a_misread_operator_falls_back(tmp_path, misread_tanh):
+    g = Graph()
+    y = g.linear(g.Tanh(g.linear(g.input("x", [64, 128]), 128, 128)), 128, 128)
+    path = g.save(tmp_path / "m.onnx", y)
+    result = metasched.build(path, output=tmp_path / "out")
+    assert [node.op_type for node in result.fallbacks] == ["Tanh"]
+    small_models.assert_agrees(metasched.load(result.artifact), path, {"x": g.random(64, 128)})
+
+
+def rare_event(g):
+    return g.Sigmoid(g.Add(g.MatMul(g.input("x", [16, 32]), g.random(32, 8, scale=0.1)), -30.0))
+
+
+def test_a_coarse_framework_excuses_no_kernel(tmp_path):
+    g = Graph()
+    name = rare_event(g)
+    variant = read(g, tmp_path, name)
+    (value,) = right(variant, variant.examples[0]).values()
+    assert relative_error(variant.examples[0][name], value) > 0.1
+    assert variant.referee.review(0, {name: value}) == []
+    with pytest.raises(WrongResult):
+        variant.referee.review(0, {name: value * 1.01})
+
+
+def test_a_coarse_framework_hides_no_misreading_before_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Add", lambda a, b: apply("add", apply("mul", a, 1.01), b))
+    g = Graph()
+    with pytest.raises(UsageError, match="Add in node"):
+        read(g, tmp_path, rare_event(g))
+
+
+def test_a_coarse_framework_hides_no_faulty_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "fold_scales", lambda nodes: [apply("mul", *nodes, 1.01)])
+    g = Graph()
+    variant = read(g, tmp_path, rare_event(g))
+    with pytest.raises(MetaschedError, match="misreads"):
+        variant.referee.review(0, right(variant, variant.examples[0]))
+
+
+def test_an_unsorted_top_k_may_come_in_any_order(tmp_path):
+    g = Graph()
+    variant = read(g, tmp_path, *g.TopK(g.input("x", [4, 300]), [90], sorted=0, outputs=2))
+    assert variant.referee.review(0, right(variant, variant.examples[0])) == []
+
+
+def test_a_framework_that_shows_no_inner_values_may_order_ties_otherwise(tmp_path):
+    g = Graph()
+    values, order = g.TopK(g.Floor(g.input("x", [40])), [40], outputs=2)
+    variant = read(g, tmp_path, values, order)
+    referee, example = dataclasses.replace(variant.referee, audit=None), variant.examples[0]
+    example[order] = np.argsort(np.floor(example["x"]), kind="stable")[::-1]
+    assert referee.review(0, right(variant, example)) == []
+    example[values] = example[values][::-1]
+    with pytest.raises(MetaschedError, match="misreads"):
+        referee.review(0, right(variant, example))
 
 
 def test_rounding_that_the_model_relies_on_is_no_noise(tmp_path):

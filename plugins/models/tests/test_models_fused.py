@@ -129,3 +129,17 @@ def test_one_of_quantised_matrices(form, tmp_path):
     assert mine.dtype == theirs.dtype
     np.testing.assert_allclose(mine.astype("f"), theirs, atol=1 if mine.dtype == "uint8" else 1e-4)
     assert np.isclose(mine, theirs, atol=1e-4).mean() > 0.97
+
+
+@pytest.mark.parametrize("has_past", [False, True])
+def test_a_causal_mask_starts_after_the_past_however_many_keys_follow(tmp_path, has_past):
+    g = Graph()
+    q, k = g.input("q", [1, "queries", WIDTH]), g.input("k", [1, "keys", WIDTH])
+    past = [g.input("past", [1, 2, 3, 4])] * 2 if has_past else []
+    y, *_ = g.MultiHeadAttention(q, k, k, "", "", "", *past, unidirectional=1, outputs=3, **HEADS)
+    calls = [
+        {"q": g.random(1, queries, WIDTH), "k": g.random(1, keys, WIDTH)}
+        | dict.fromkeys(past, g.random(1, 2, 3, 4))
+        for queries, keys in ((3, 5), (5, 3), (1, 4), (4, 4))
+    ]
+    assert_right(g.save(tmp_path / "m.onnx", y), *calls)

@@ -108,7 +108,7 @@ def test_branches_and_random_numbers(tmp_path):
     noisy = g.Add(hidden, g.Mul(g.RandomUniformLike(hidden), g.input("noise", [])))
     path = g.save(tmp_path / "m.onnx", g.linear(g.Add(chosen, noisy), WIDTH, WIDTH))
     result = metasched.build(path, output=tmp_path / "out")
-    assert {node.op_type for node in result.fallbacks} == {"If", "RandomUniformLike"}
+    assert {node.op_type for node in result.fallbacks} == {"RandomUniformLike"}
     model, x = metasched.load(result.artifact), g.random(64, WIDTH)
     for sign in (1, -1):
         assert_agrees(model, path, {"x": sign * x, "noise": np.zeros((), "f")})

@@ -5,6 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from .. import hints
 from ..graph import Node, constant
 from ..tensors import apply, broadcast, cast, widened
 from .table import Body, converts
@@ -30,6 +31,8 @@ def attention(
     In the definition only -inf masks. In ONNX Runtime's kernel so does the least finite float,
     which is what exporters write, and what its own masks leave in the scores.
     """
+    if rest[2:] and (lengths := rest[2]):
+        hints.is_length(lengths, q.shape[-2], k.shape[-2])
     is_added = mask is not None and mask.is_float
     if opset >= 25:  # It has no kernel, and runs the definition.
         inputs = [q, k, v, mask, *rest]

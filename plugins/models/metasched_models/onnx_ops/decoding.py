@@ -4,15 +4,18 @@ import math
 
 import numpy as np
 
-from metasched_runtime.sizes import Extent, maximum
+from metasched_runtime.sizes import Extent, maximum, minimum
 
+from .. import hints
 from ..constraints import require_at_most
-from ..graph import Node, Unsupported, constant
+from ..graph import Node, Unsupported, constant, is_fixed
 from ..symbolic import entries, iota, sizes
 from ..tensors import along, apply, cast, concat, matmul, pad, reshape, take, transpose, widened
+from . import peer
 from .table import CONVERTERS, converts
 
 _BY_HEAD = (0, 2, 1, 3)
+_LONGEST_CHECKED_PROMPT = 1024
 
 
 @converts("com.microsoft.RotaryEmbedding")
@@ -84,6 +87,7 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    outputs: int,
     label: str,
 ) -> tuple[Node, Node, Node]:
     """`last` has the place of each sequence's last token, and the new tokens end there."""
@@ -93,6 +97,8 @@ def group_query_attention(
     q, k, v = _by_head(q, k, v, num_heads, kv_num_heads)
     before = past_k.shape[2] if past_k else 0
     longest, nothing = _total_length(total, before + length, label)
+    # Only a first prompt, or a single token, may end before the query does.
+    hints.is_length(last, minimum(length - 1, (longest - length) * length), longest - 1)
     room, last = maximum(longest, before), reshape(cast(last, "int64"), (batch, 1))
     # A first prompt starts at 0 even where it is padded.
     is_first = apply("equal", apply("add", nothing, longest), length)
@@ -120,10 +126,20 @@ def group_query_attention(
     ages = apply("sub", reshape(places, (batch, 1, 1, length, 1)), iota((room,)))
     is_real = apply("less_equal", iota((room,)), reshape(last, (batch, 1, 1, 1, 1)))
     is_seen = apply("and", apply("less_equal", 0, ages), is_real)
+    sees_any = None
     if local_window_size >= 0:
-        is_seen = apply("and", is_seen, apply("less", ages, local_window_size))
+        style = peer.windows(q.dtype, has_softcap=bool(softcap), outputs=outputs)
+        window = local_window_size + style.extra_keys
+        if not is_fixed([before]) or window <= _LONGEST_CHECKED_PROMPT:
+            hints.worth_checking((longest if is_fixed([before]) else before) - window - 1)
+        ends = apply("min", places, last) if style.stop_at_padding else places
+        firsts = reshape(apply("sub", ends, window - 1), (batch, 1, 1, length, 1))
+        is_seen = apply("and", is_seen, apply("less_equal", firsts, iota((room,))))
+        newest = reshape(apply("min", places, last), firsts.shape)
+        sees_any = apply("less_equal", firsts, newest)
     scores = apply("where", is_seen, scores, float(np.finfo(scores.dtype).min))
     mixed = matmul(CONVERTERS["Softmax"](scores, opset=13), grouped(values, kv_num_heads))
+    mixed = apply("where", sees_any, mixed, 0) if sees_any else mixed
     result = transpose(cast(mixed, q.dtype), (0, 3, 1, 2, 4))
     return reshape(result, (batch, length, num_heads * v.shape[3])), keys, values
 
@@ -143,6 +159,7 @@ def _total_length(total: Node, usual: Extent, label: str) -> tuple[Extent, Node]
     zero = constant([[0]], "int64")
     if (known := entries(total)) is not None:
         return known.reshape(-1)[0], zero
+    hints.is_length(total, usual, usual)
     gap = apply("abs", apply("sub", reshape(cast(total, "int64"), (1,)), sizes(usual)))
     user = f"{label}, whose total length has to be that of the past and the query,"
     return usual, take(zero, gap, 0, user)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from .. import halves
 from ..graph import Node, Unsupported, constant
 from ..tensors import apply, broadcast, cast, widened
 from .table import CONVERTERS, converts, known
@@ -48,7 +49,7 @@ CONVERTERS |= {
 
 @converts("Cast")
 def cast_to(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return cast(x, _supported(to))
+    return halves.as_asked(x, _supported(to))
 
 
 def _supported(element_type: int) -> str:
@@ -69,7 +70,7 @@ def bit_cast(x: Node, *, to: int) -> Node:
 
 @converts("CastLike")
 def cast_like(x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return cast(x, like.dtype)
+    return halves.as_asked(x, like.dtype)
 
 
 @converts("Dropout")
@@ -118,6 +119,7 @@ def sign(x: Node) -> Node:
 
 @converts("IsInf")
 def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    x = halves.rounded(x)
     low, high = -np.inf if detect_negative else np.nan, np.inf if detect_positive else np.nan
     return apply("or", apply("equal", x, low), apply("equal", x, high))
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from metasched_runtime.sizes import Extent
+
+from .. import hints
 from ..graph import Node, Unsupported
 from ..symbolic import iota
 from ..tensors import along, apply, concat, matmul, reshape, transpose
@@ -37,10 +40,12 @@ def attention(
         _by_head(_biased(matmul(x, along(weights, 1, cut)), bias, cut), num_heads)
         for cut in _cuts(widths)
     )
+    earlier = past.shape[3] if past else 0
     if past:
         before = (reshape(along(past, 0, slice(n, n + 1)), past.shape[1:]) for n in (0, 1))
         k, v = (concat(pair, 2) for pair in zip(before, (k, v), strict=True))
-    result = _attended(q, k, v, mask, scores_bias, scale, mask_filter_value, unidirectional)
+    causal = earlier if unidirectional else None
+    result = _attended(q, k, v, mask, scores_bias, scale, mask_filter_value, causal)
     present = [reshape(each, (1, *each.shape)) for each in (k, v)]
     return result, concat(present, 0) if k.shape == v.shape else present[0]
 
@@ -68,9 +73,11 @@ def multi_head_attention(
         _by_head(_biased(x, bias, cut), num_heads) if x.rank == 3 else x
         for x, cut in zip((q, k, v), _cuts(widths), strict=True)
     )
+    earlier = past_key.shape[2] if past_key and past_value else 0
     if past_key and past_value:
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    return _attended(q, k, v, mask, scores_bias, scale, mask_filter_value, unidirectional), k, v
+    causal = earlier if unidirectional else None
+    return _attended(q, k, v, mask, scores_bias, scale, mask_filter_value, causal), k, v
 
 
 def _cuts(widths: Sequence[int]) -> list[slice]:
@@ -93,8 +100,9 @@ def _attended(
     bias: Node | None,
     scale: float,
     masked: float,
-    is_causal: int,
+    causal_after: "Extent | None",
 ) -> Node:
+    """If it is causal, the first query sees `causal_after` keys and its own."""
     batch, heads, length, width = q.shape
     total = k.shape[2]
     scores = matmul(q, transpose(k, (0, 1, 3, 2)))
@@ -102,8 +110,10 @@ def _attended(
     scores = apply("add", scores, bias) if bias else scores
     if mask:
         scores = apply("where", _is_seen(mask, k), scores, apply("add", scores, masked))
-    if is_causal:
-        is_past = apply("less_equal", iota((total,)), iota((length, 1), total - length))
+    if causal_after is not None:
+        is_past = apply("less_equal", iota((total,)), iota((length, 1), causal_after))
+        if total != causal_after + length:  # ONNX Runtime lets the last query see every key.
+            is_past = apply("or", is_past, apply("equal", iota((length, 1), 1 - length), 0))
         scores = apply("where", is_past, scores, float(np.finfo(scores.dtype).min))
     result = transpose(matmul(CONVERTERS["Softmax"](scores, opset=13), v), (0, 2, 1, 3))
     return reshape(result, (batch, length, heads * v.shape[3]))
@@ -117,6 +127,7 @@ def _is_seen(mask: Node, k: Node) -> Node:
         return apply("less", 0, reshape(mask, (mask.shape[0], 1, rows, mask.shape[-1])))
     if mask.shape not in ((batch,), (2 * batch,)):
         raise Unsupported(f"a mask of the shape {list(mask.shape)} is not supported")
+    hints.is_length(mask, 1, total)
     places, limits = iota((total,), dtype=mask.dtype), reshape(mask, (mask.shape[0], 1, 1, 1))
     if mask.shape == (batch,):
         return apply("less", places, limits)

@@ -39,7 +39,8 @@ def top_k(
     keys = keys if largest else apply("bitwise_xor", keys, -1)
     start = constant([[[np.iinfo(keys.dtype).max]], [[-1]]], keys.dtype)
     first = broadcast(start, (2, keys.shape[1], 1))
-    states = scan(_next_best, count, first, [], keys) if count != 0 else along(keys, 0, slice(0))
+    nothing = along(keys, 0, slice(0))
+    states = scan(_next_best, count, first, [], keys, ranks=True) if count != 0 else nothing
     places = reshape(along(states, 1, slice(1, 2)), (count, *rows.shape[:-1]))
     indices = cast(move_axis(places, 0, axis), "int64")
     return gather_elements(x, indices, axis=axis, label=label), indices

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from .. import hints
 from ..graph import Node, Unsupported, constant
 from ..symbolic import iota
 from ..tensors import (
@@ -159,6 +160,8 @@ class _Layer:
         self._backwards = {"forward": [False], "reverse": [True]}.get(direction, [False, True])
         count, self._batch, _ = self._x.shape
         places = iota((count, 1, 1, 1), dtype="int32")
+        if lengths:
+            hints.is_length(lengths, 1, count)
         self._is_real = lengths and apply("less", places, reshape(lengths, (-1, 1)))
         names = [name.decode() for name in activations] or [*usual] * len(self._backwards)
         given = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
