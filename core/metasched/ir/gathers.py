@@ -262,7 +262,7 @@ def _fixed_indices(load: ir.TensorLoad) -> tuple[int | None, ...]:
 
 def _derived_from(func: tirx.PrimFunc, sources: set[ir.Var]) -> set[ir.Var]:
     """The buffers and variables that hold something computed from `sources`."""
-    definitions = []
+    definitions: list[tuple[ir.Var, Any]] = []
     kinds = tirx.BufferStore, tirx.Bind, tirx.Let, tirx.For, s_tir.SBlockRealize
     for x in find(func.body, kinds):
         if isinstance(x, s_tir.SBlockRealize):
@@ -280,7 +280,7 @@ def _derived_from(func: tirx.PrimFunc, sources: set[ir.Var]) -> set[ir.Var]:
 
 def _under_conditions(root: Any, tests: tuple[Any, ...]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     """Each access, with the conditions that decide whether it happens."""
-    accesses, branches = [], []
+    accesses, branches = list[Any](), list[tuple[Any, ...]]()
 
     def branch(node: Any) -> Any:
         if isinstance(node, tirx.IfThenElse):

@@ -103,6 +103,7 @@ def _interval(node: Node, operands: Sequence[Interval], portable: bool) -> Inter
     is_open = is_open & ~_is_surely_nan(node, operands, value)
     if portable:
         is_open = is_open | _frameworks_differ(node, values, value)
+        radius = radius + _MARGIN * liberties.coarseness(node)
     # What is surely infinite or NaN has no neighbours.
     radius = np.where(np.isfinite(value), radius, 0) if node.is_float else 0
     return Interval(value, np.where(is_open, np.inf, radius))

@@ -21,6 +21,7 @@ _EXACT = frozenset({"add", "sub", "remainder", "mod", "cast"})
 """Unless they give 16-bit floats, which a program may keep in float32 for the next step."""
 _ROUNDED_ONCE = _EXACT | {"mul", "div", "narrow"}
 _FUNCTION_ULPS = 2
+_COARSE_NEAR_ZERO = tuple(map(Map, ("erf", "log1p", "sigmoid", "tanh")))
 
 
 def is_sum(node: Node) -> bool:
@@ -44,6 +45,11 @@ def terms(node: Node) -> int:
 
 def epsilon(dtype: str) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
+
+
+def coarseness(node: Node) -> float:
+    """ONNX Runtime gets some functions right only to an epsilon of 1, however small they are."""
+    return epsilon(node.dtype) if node.op in _COARSE_NEAR_ZERO else 0
 
 
 def in_float64(node: Node, operands: Sequence[Array]) -> Array:

@@ -12,7 +12,7 @@ from metasched import Array
 from metasched.backends import relative_error
 
 from . import interpreter, liberties, scalars
-from .graph import Map, Node, in_order
+from .graph import Node, in_order
 
 MOST_ERROR = 0.05
 """However ill-conditioned a model is. More would excuse real faults."""
@@ -22,8 +22,6 @@ _RUNS = 3
 _LONG_SUM = 4096
 _DRIFT = 1 / 32
 """In epsilons for each term: what a framework usually loses by adding terms one after another."""
-_COARSE_NEAR_ZERO = tuple(map(Map, ("erf", "log1p", "sigmoid", "tanh")))
-"""ONNX Runtime gets these right to an epsilon of 1, however small they are."""
 
 
 class Rounding:
@@ -110,8 +108,8 @@ def _perturbed(
         wide = value.astype("float64")
         if drifts and (share := _drift(node)):
             error = error + share * np.abs(wide)
-        if is_coarse and node.op in _COARSE_NEAR_ZERO:
-            error = error + liberties.epsilon(node.dtype)
+        if is_coarse:
+            error = error + liberties.coarseness(node)
         signs = rng.integers(2, size=value.shape, dtype="int8") * 2 - 1
         return np.where(np.isfinite(error), wide + signs * error, wide).astype(node.dtype)
 

@@ -112,7 +112,7 @@ def test_a_coarse_framework_excuses_no_kernel(tmp_path):
     variant = read(g, tmp_path, name)
     (value,) = right(variant, variant.examples[0]).values()
     assert relative_error(variant.examples[0][name], value) > 0.1
-    assert variant.referee.review(0, {name: value}) == []
+    assert variant.referee.review(0, {name: value}) == review_specials(variant, unchanged) == []
     with pytest.raises(WrongResult):
         variant.referee.review(0, {name: value * 1.01})
 
