@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tvm import te
+from tvm import te, tirx
 
 import metasched
 from metasched import UsageError, Workload, testing
@@ -64,3 +64,18 @@ def test_a_tensor_beyond_32_bit_indices_is_refused_by_name():
     x = te.placeholder((1 << 16, 1 << 15), "int8", name="huge")
     with pytest.raises(UsageError, match=r"huge.* 2,147,483,648 elements.*2\^31"):
         testing.workload([x, te.compute((4,), lambda i: x[i, i])])
+
+
+def test_a_loop_that_data_bounds_and_a_scatter_stay_within_their_tensors(tmp_path):
+    def body(inputs, outputs):
+        (table, ids), (out,) = inputs, outputs
+        i, j, k = (te.var(name) for name in "ijk")
+        added = tirx.BufferStore(out, out[ids[i] - i] + table[j], [ids[i] - i])
+        row = tirx.For(j, 0, ids[i], tirx.ForKind.SERIAL, added)
+        zero = tirx.BufferStore(out, tirx.const(0, "float32"), [k])
+        loops = ((k, zero), (i, row))
+        return tirx.stmt_seq(*(tirx.For(v, 0, 4, tirx.ForKind.SERIAL, x) for v, x in loops))
+
+    table, ids, _ = lookup(padded)
+    run = call([table, ids, te.extern((4,), [table, ids], body, dtype="float32")], tmp_path)
+    assert run(2, 0, 0, 18) == [0, 0, 1 + 2, sum(range(17)) + 2 * 16]

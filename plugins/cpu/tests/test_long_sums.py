@@ -48,3 +48,14 @@ def test_a_short_sum_gets_no_float64_totals():
         return "cvtps2pd" in CpuBackend().source(staged, target)
 
     assert has_totals(16384) and not has_totals(8192)
+
+
+def rows(length):
+    x, k = te.placeholder((5, length), name="x"), te.reduce_axis((0, length))
+    return [x, te.compute((5,), lambda i: te.sum(x[i, k], k))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("definition", [product(20_011), rows(1_000_003)], ids=["product", "rows"])
+def test_drawn_schedules_stay_right(definition):
+    testing.assert_conforms(definition, samples=4)

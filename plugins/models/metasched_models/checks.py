@@ -90,7 +90,8 @@ class Checks:
         outputs, theirs, built = ({k: fixed[x] for k, x in graph.items()} for graph in graphs)
         source = self._judge(sizes, list(outputs.values()))
         stored = {k: (fixed[x], by) for k, (x, by) in rounded.items() if fixed[x].size}
-        guidance = Guidance(source, self.tolerance, outputs, theirs, built, stored)
+        audit = self._audit if self.auditor and source is self.source else None
+        guidance = Guidance(source, self.tolerance, outputs, theirs, built, stored, audit)
         is_guided = bool(rounded) or self.built != model.outputs
         guides = tuple(map(guidance.guide, examples)) if is_guided else ()
         specials = []
@@ -98,8 +99,6 @@ class Checks:
             inputs = self._inputs(sizes, list(outputs.values()))
             lengths = model.advice.lengths
             specials = make_specials(source, inputs, outputs, examples[0], has_samples, lengths)
-        # A graph that rounds is followed through its roundings instead.
-        audit = self._audit if self.auditor and source is self.source and not is_guided else None
         referee = GraphReferee(
             source.framework,
             self.tolerance,

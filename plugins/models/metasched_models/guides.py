@@ -4,12 +4,12 @@ A rounding may give what it would for any operand within the tolerance. So two r
 only where an operand is next to a tie.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from metasched import Array, WrongResult
+from metasched import Array, MetaschedError, WrongResult
 from metasched.backends import Guide, Rounded, relative_error
 
 from . import interpreter
@@ -18,6 +18,7 @@ from .graph import Map, Node, Reshape, Transpose
 from .referee import GraphReferee
 from .rounding import is_relabelling, is_rounding
 from .source import Source
+from .verdicts import Audit, Misread
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,25 @@ class Guidance:
     """The outputs, as the kernels compute them."""
     stored: Mapping[str, tuple[Node, str]]
     """The rounded results of kernels, by their names in the calls, and what makes each."""
+    audit: Callable[[Mapping[str, Array]], Audit | None] | None = None
 
     def guide(self, example: Mapping[str, Array]) -> Guide:
+        """Raises `Misread` if it can tell which nodes differ from the framework's."""
+        try:
+            return self._guide(example)
+        except MetaschedError:
+            if self.audit and (found := self.audit(example)) and found.misread:
+                raise Misread.of(self.source.path, found.misread) from None
+            raise
+
+    def _guide(self, example: Mapping[str, Array]) -> Guide:
         outputs, roundings = self._run(self.written, example, self._given(example))
         error, name = max((relative_error(x, example[k]), k) for k, x in outputs.items())
         if error > self.tolerance:
             if roundings:
                 raise self._misread(f"the output '{name}' differs by {error:.2g} of its range")
-            referee = GraphReferee(self.source.framework, self.tolerance, self.written, [example])
-            referee.review(0, outputs)
+            judged = self.source.framework, self.tolerance, self.written, [example]
+            GraphReferee(*judged, audit=self.audit).review(0, outputs)
         if self.built == self.written:
             outputs = {name: example[name] for name in outputs}
         else:

@@ -15,9 +15,10 @@ from metasched.backends import Argument
 
 from . import interpreter, noise
 from .constraints import Constraints
-from .graph import Input, Node, node
+from .graph import Input, Node, in_order, node
 from .halves import with_wide_intermediates
 from .importer import Importer, describe, first_scope, import_graph, needed_nodes
+from .rounding import is_rounding
 from .verdicts import Audit, amount
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _SHARE_OF_A_NODE = 1 / 16
 """Of the whole model's tolerance, since small faults in many nodes add up."""
+_SHARE_OF_TIES = 0.01
 
 Values = Mapping[str, Array]
 
@@ -64,6 +66,15 @@ def _widened(graph: Mapping[str, Node]) -> dict[str, Node]:
     return dict(zip(graph, nodes, strict=True))
 
 
+def _is_a_tie_apart(result: Node, ours: Array, theirs: Array) -> bool:
+    """For a node that quantises, where the last bit of a float can become a whole step."""
+    rounds = not result.is_float and any(map(is_rounding, in_order([result])))
+    if not rounds or ours.shape != theirs.shape:
+        return False
+    steps = np.abs(ours.astype("int64") - theirs)
+    return bool(steps.max(initial=0) <= 1 and steps.sum() <= 1 + _SHARE_OF_TIES * steps.size)
+
+
 def _difference(
     proto: onnx.NodeProto, graph: Mapping[str, Node], values: Values, tolerance: float
 ) -> str | None:
@@ -72,6 +83,8 @@ def _difference(
         theirs = values[name]
         if proto.op_type == "TopK" and not attributes.get("sorted", 1):  # Any order is right.
             ours, theirs = (np.sort(x, attributes.get("axis", -1)) for x in (ours, theirs))
+        if _is_a_tie_apart(graph[name], ours, theirs):
+            continue
         if noise.distance(ours, theirs) > noise.floor(ours, tolerance):
             rounding = noise.Rounding({name: graph[name]}, values, tolerance)
             if ours.shape != theirs.shape or not rounding.explains_framework(name, values[name]):

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
@@ -38,7 +37,12 @@ def in_branches(
     if not _decision(source, options):
         return None
     branching = _Branching(source, options, in_parts)
-    steps, pieces = branching.steps(source, 0), branching.pieces
+    try:
+        steps, pieces = branching.steps(source, 0), branching.pieces
+    except MetaschedError as error:
+        if isinstance(error, Misread) or not options.fallback:
+            raise
+        return None
     return pieces.program(source.path, inputs, steps) if pieces.results else None
 
 
@@ -121,11 +125,12 @@ def _test(source: OnnxFile, condition: str, options: ModelOptions) -> tuple[Onnx
     nodes, names = needed_nodes(source.proto.graph.node, [condition])
     test = _with_nodes(source, nodes, names, [condition])
 
-    def own(given: Any) -> Any:
-        return {name: x for name, x in (given or {}).items() if name in names}
-
-    samples = own(options.samples) if any(x.dims is None for x in test.inputs) else None
-    return test, ModelOptions(own(options.shapes), samples)
+    shapes = {
+        same[0].name: tuple(argument.shape for argument in same)
+        for same in zip(*choose_shapes(source, options), strict=True)
+        if same[0].name in names and not any(argument.dims for argument in same)
+    }
+    return test, ModelOptions(shapes)
 
 
 def _inlined(source: OnnxFile, condition: str, holds: bool) -> OnnxFile:

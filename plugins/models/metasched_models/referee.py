@@ -180,12 +180,10 @@ def require_right_reading(source: Source, variants: Sequence[Variant]) -> None:
     telling = [x.referee for x in variants if min(x.sizes.values(), default=2) > 1]
     referees.sort(key=lambda x: (x not in telling, work[x]))
     spent = 0
-    for referee in (x for x in referees if x.audit):
+    for referee in (x for x in referees if x.audit and not x.rounds):
         for example in reversed(referee.examples):
             if spent and spent + work[referee] > _MOST_ELEMENTS_AHEAD:
                 break
             spent += work[referee]
             if nodes := referee.misread_nodes(example):
-                error = Misread(f"{source.path}: {next(iter(nodes.values()))}.")
-                error.nodes = nodes
-                raise error
+                raise Misread.of(source.path, nodes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -34,6 +35,12 @@ class Misread(UsageError):
 
     nodes: Mapping[str, str] = {}
     """As `Audit.misread`."""
+
+    @classmethod
+    def of(cls, path: Path, nodes: Mapping[str, str]) -> "Misread":
+        error = cls(f"{path}: {next(iter(nodes.values()))}.")
+        error.nodes = nodes
+        return error
 
 
 def amount(actual: Array, expected: Array) -> str:

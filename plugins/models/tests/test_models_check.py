@@ -369,3 +369,17 @@ def test_a_transformer_passes_with_its_mask_off(tmp_path, dtype):
     masks = [inputs["mask"].tolist() for inputs in variant.specials]
     assert [[0, 0, 1, 1, 1, 1, 1, 1]] in masks and [[0] * 8] in masks
     assert review_specials(variant, unchanged) == []
+
+
+def test_only_a_misread_operator_of_a_quantised_model_falls_back(tmp_path, misread_tanh):
+    g = Graph()
+    scale = np.float32(0.03), np.uint8(128)
+    x = g.DequantizeLinear(g.QuantizeLinear(g.input("x", [64, 128]), *scale), *scale)
+    path = g.save(tmp_path / "m.onnx", g.linear(g.Tanh(g.linear(x, 128, 128)), 128, 128))
+    program = OnnxReader().read_model(path, ModelOptions(fallback=True))
+    assert [node.op_type for node in program.fallbacks] == ["Tanh"]
+
+
+def test_a_narrowed_model_may_have_a_coarse_framework_too(tmp_path):
+    g = Graph()
+    assert read(g, tmp_path, rare_event(g), precision="bf16").guides

@@ -11,7 +11,7 @@ from onnxruntime import quantization
 
 import metasched
 import small_models
-from metasched import ModelOptions, WrongResult, testing
+from metasched import ModelOptions, UsageError, testing
 from metasched_models import interpreter
 from metasched_models.onnx_file import OnnxFile
 from metasched_models.readers import OnnxReader
@@ -218,7 +218,7 @@ def test_the_check_sees_a_quantisation_that_is_misread(dynamic, monkeypatch):
     monkeypatch.setitem(
         interpreter._FUNCTIONS, "quantise", lambda x, scale, z: right(x + scale / 10, scale, z)
     )
-    with pytest.raises(WrongResult, match="is rounded in another way"):
+    with pytest.raises(UsageError, match=r"DynamicQuantizeLinear in node .* differs"):
         OnnxReader().read_model(dynamic, ModelOptions({"ids": ((1, 8),)}))
 
 
