@@ -98,7 +98,9 @@ def group_query_attention(
     before = past_k.shape[2] if past_k else 0
     longest, nothing = _total_length(total, before + length, label)
     # Only a first prompt, or a single token, may end before the query does.
-    hints.is_length(last, minimum(length - 1, (longest - length) * length), longest - 1)
+    style = peer.windows(q.dtype, has_softcap=bool(softcap), outputs=outputs)
+    least = minimum(length - 1, (longest - length) * length)
+    hints.is_length(last, least if style.defines_padding else length - 1, longest - 1)
     room, last = maximum(longest, before), reshape(cast(last, "int64"), (batch, 1))
     # A first prompt starts at 0 even where it is padded.
     is_first = apply("equal", apply("add", nothing, longest), length)
@@ -128,7 +130,6 @@ def group_query_attention(
     is_seen = apply("and", apply("less_equal", 0, ages), is_real)
     sees_any = None
     if local_window_size >= 0:
-        style = peer.windows(q.dtype, has_softcap=bool(softcap), outputs=outputs)
         window = local_window_size + style.extra_keys
         if not is_fixed([before]) or window <= _LONGEST_CHECKED_PROMPT:
             hints.worth_checking((longest if is_fixed([before]) else before) - window - 1)

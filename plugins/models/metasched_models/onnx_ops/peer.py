@@ -16,6 +16,8 @@ class Windows(NamedTuple):
     """Beyond `local_window_size`. Before 1.24 the query's own key did not count."""
     stop_at_padding: bool
     """Whether a row of padding has the last token's window. If not, its own may hold no key."""
+    defines_padding: bool
+    """Older releases compute those rows from uninitialised memory."""
 
 
 @functools.cache
@@ -49,5 +51,6 @@ def windows(dtype: str, *, has_softcap: bool, outputs: int) -> Windows:
     try:
         (whole, padded), *_ = open_part(model.SerializeToString(), 1)(list(feed.values()))
     except Exception:  # It has no such kernel, which the check will report.
-        return Windows(0, False)
-    return Windows(int(np.count_nonzero(whole[-1])) - 2, bool(padded[-1, 2] > 0))
+        return Windows(0, False, True)
+    extra_keys = int(np.count_nonzero(whole[-1])) - 2
+    return Windows(extra_keys, bool(padded[-1, 2] > 0), bool(abs(padded[3].sum() - 1) < 0.01))
