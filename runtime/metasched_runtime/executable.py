@@ -52,7 +52,7 @@ class Executable(ABC):
     def timer(self, run: Callable[..., object], values: Sequence[Any]) -> Callable[[int], float]:
         """A function that calls `run(*values)` n times, and gives the seconds that took.
 
-        It leaves the outputs in `values`, where they are checked.
+        Given 0, it brings the last call's outputs to `values` if they are elsewhere, for a check.
         """
 
         def time_calls(calls: int) -> float:
@@ -60,6 +60,21 @@ class Executable(ABC):
             for _ in range(calls):
                 run(*values)
             return time.perf_counter() - start
+
+        return time_calls
+
+    def cold_timer(
+        self, run: Callable[..., object], values: Sequence[Any]
+    ) -> Callable[[int], float]:
+        """As `timer`, with the constants out of the caches, as a large model's weights are."""
+        timer = self.timer(run, values)
+
+        def time_calls(calls: int) -> float:
+            seconds = 0.0
+            for _ in range(calls):
+                self.evict(run)
+                seconds += timer(1)
+            return seconds if calls else timer(0)
 
         return time_calls
 

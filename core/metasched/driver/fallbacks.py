@@ -1,5 +1,6 @@
 """The kernels that an export tries for a task: its records, its defaults, the untuned program."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -35,12 +36,21 @@ def fallbacks(
             yield Fallback("records", candidate, record.latency)
         else:
             warnings.append(f"passed over a record of {workload.name}: {FOREIGN.detail}.")
-    default = proposer.attempt([Recipe()], Deadline())[0]
-    if isinstance(default, Failure):
-        warnings.append(f"passed over the defaults of {workload.name}: {default}")
-    else:
-        yield Fallback("defaults", default)
+    tried = set()
+    for fallback in itertools.count():
+        default = proposer.attempt([Recipe(fallback=fallback)], Deadline())[0]
+        if (identity := _identity(default)) in tried:  # No site has a further fallback.
+            break
+        tried.add(identity)
+        if isinstance(default, Failure):
+            warnings.append(f"passed over the defaults of {workload.name}: {default}")
+        else:
+            yield Fallback("defaults", default)
     yield Fallback("untuned", UNTUNED)
+
+
+def _identity(outcome: Candidate | Failure) -> object:
+    return outcome.cause if isinstance(outcome, Failure) else outcome.decisions
 
 
 def best_kernel(session: Session, store: Store, workload: Workload) -> Fallback:

@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tvm import tirx
 
-from metasched import MetaschedError, UsageError
+from metasched import MetaschedError, UsageError, Workload
 from metasched.backends import WEIGHTS, Backend, Entry, Executable, Signature, Staged
 from metasched.rules import Reject, Target
 
 from . import driver, emulator, nvcc
 from .architecture import UNNAMED_DEVICE, CudaTarget, describe
+from .binding import PLAIN
 from .executable import CudaEntry, CudaExecutable
 from .host import render
 from .linking import entry_name, link
@@ -39,6 +41,7 @@ class CudaBackend(Backend):
         if arch is not None:
             arch, _, name = arch.partition("@")
             arch = re.sub(r"^(sm)?[-_ ]?(?=\d)", "sm_", arch.lower().replace(".", ""))
+            arch = re.sub(r"(?<=\d)a$", "", arch)  # A kernel gets that letter if it needs it.
             return describe(
                 arch, name or (gpu.name if gpu and gpu.arch == arch else UNNAMED_DEVICE)
             )
@@ -77,6 +80,9 @@ class CudaBackend(Backend):
     def check_target(self, target: Target) -> Target:
         return dataclasses.replace(_cuda(target), is_emulated=True)
 
+    def plain_program(self, workload: Workload, target: Target) -> tirx.PrimFunc:
+        return PLAIN.run(workload, target).func
+
     def source(self, staged: Staged, target: Target) -> str:
         with _lowering():
             return render(lower(staged.module, target.arch))
@@ -109,11 +115,10 @@ def _compile(program: Program, target: CudaTarget, folder: Path) -> None:
     (folder / SOURCE).write_text(source)
     try:
         if target.is_emulated:
-            emulator.compile_library(source, target.arch, folder / LIBRARY)
+            emulator.compile_library(source, program.arch, folder / LIBRARY)
         else:
-            require_fit(
-                program, nvcc.compile_library(source, target.arch, folder / LIBRARY), target
-            )
+            resources = nvcc.compile_library(source, program.arch, folder / LIBRARY)
+            require_fit(program, resources, target)
     except CompileError as error:
         raise MetaschedError(str(error)) from None
 
