@@ -20,13 +20,13 @@ from .importer import needed_nodes
 from .onnx_file import OnnxFile
 from .opening import imported
 from .partition import Pieces, Step
-from .shapes import choose_shapes
+from .shapes import choose_shapes, dimension_names, own_ranges
 from .verdicts import Misread
 
 _MOST_DECISIONS = 3
 """In one call. Each may double the time of a build."""
 
-InParts = Callable[[OnnxFile, MetaschedError, Pieces], list[Step]]
+InParts = Callable[[OnnxFile, ModelOptions, MetaschedError, Pieces], list[Step]]
 """Gives the steps of a model that has been refused as a whole."""
 
 
@@ -74,19 +74,23 @@ class _Branching:
 
     def _straight(self, source: OnnxFile) -> list[Step]:
         """For a model with no decision left."""
-        step = {"inputs": self._inputs, "outputs": self._outputs}
         # Sample inputs take one branch, and need not suit another.
         unsampled = [dataclasses.replace(self._options, samples=None)] * bool(self._options.samples)
         errors = []
         for options in (self._options, *unsampled):
             try:
-                return [step | {"signatures": self.pieces.compiled(source, options, is_all=True)}]
+                model, own = _trimmed(source, self._outputs, options)
+                signatures = self.pieces.compiled(model, own, is_all=True)
+                names = [declared.name for declared in model.inputs]
+                return [{"inputs": names, "outputs": self._outputs, "signatures": signatures}]
             except Misread:
                 raise
             except MetaschedError as error:
                 errors.append(error)
         try:
-            return self._in_parts(source, errors[0], self.pieces)
+            return self._in_parts(
+                *_trimmed(source, self._outputs, self._options), errors[0], self.pieces
+            )
         except MetaschedError as error:
             if isinstance(error, Misread) or not self._options.fallback:
                 raise
@@ -99,7 +103,8 @@ class _Branching:
             for x in nodes
         )
         # A branch that no valid call takes may be no valid model on its own.
-        return [step | {"file": self.pieces.stored(self._whole.with_weights().SerializeToString())}]
+        file = self.pieces.stored(self._whole.with_weights().SerializeToString())
+        return [{"inputs": self._inputs, "outputs": self._outputs, "file": file}]
 
 
 def _decision(source: OnnxFile, options: ModelOptions) -> tuple[str, bool | None] | None:
@@ -121,16 +126,25 @@ def _decision(source: OnnxFile, options: ModelOptions) -> tuple[str, bool | None
 
 
 def _test(source: OnnxFile, condition: str, options: ModelOptions) -> tuple[OnnxFile, ModelOptions]:
-    """The model that gives a condition. It takes only the inputs that it reads."""
-    nodes, names = needed_nodes(source.proto.graph.node, [condition])
-    test = _with_nodes(source, nodes, names, [condition])
+    """The model that gives a condition."""
+    test, own = _trimmed(source, [condition], options)
+    return test, ModelOptions(own.shapes)
 
-    shapes = {
-        same[0].name: tuple(argument.shape for argument in same)
-        for same in zip(*choose_shapes(source, options), strict=True)
-        if same[0].name in names and not any(argument.dims for argument in same)
-    }
-    return test, ModelOptions(shapes)
+
+def _trimmed(
+    source: OnnxFile, outputs: Sequence[str], options: ModelOptions
+) -> tuple[OnnxFile, ModelOptions]:
+    """With only the inputs that `outputs` need. The others may be dummies of any shape."""
+    nodes, names = needed_nodes(source.proto.graph.node, outputs)
+    model = _with_nodes(source, nodes, names, outputs)
+    kept = [x for x in zip(*choose_shapes(source, options), strict=True) if x[0].name in names]
+    shapes = {x[0].name: tuple(a.shape for a in x) for x in kept if not any(a.dims for a in x)}
+    dimensions = dimension_names(source, [argument for same in kept for argument in same])
+    ranges = {k: x for k, x in own_ranges(source, options.ranges).items() if k in dimensions}
+    samples = {name: x for name, x in (options.samples or {}).items() if name in names}
+    if not samples or (options.ranges and dimensions and not ranges):  # They would fix the shapes.
+        return model, dataclasses.replace(options, shapes=shapes, ranges=ranges, samples=None)
+    return model, dataclasses.replace(options, shapes=shapes, ranges=ranges, samples=samples)
 
 
 def _inlined(source: OnnxFile, condition: str, holds: bool) -> OnnxFile:

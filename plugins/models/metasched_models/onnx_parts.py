@@ -62,17 +62,20 @@ def read(source: OnnxFile, options: ModelOptions) -> Program:
 
 
 def _read(source: OnnxFile, options: ModelOptions) -> Program:
-    def steps(branch: OnnxFile, refusal: MetaschedError, pieces: Pieces) -> list[Step]:
-        model = surveyed(lambda: OnnxParts(branch, options), refusal, options)
-        return Assembly(model, options, pieces).steps()
-
     try:
         return to_program(source, options)
     except Refusal as refusal:
         inputs = _merged(choose_shapes(source, options))
         least = dict.fromkeys(dimension_names(source, inputs), 1)
-        branched = in_branches(source, options, [a.at(least) for a in inputs], steps)
+        branched = in_branches(source, options, [a.at(least) for a in inputs], _steps)
         return branched or in_parts(lambda: OnnxParts(source, options), refusal, options)
+
+
+def _steps(
+    branch: OnnxFile, options: ModelOptions, refusal: MetaschedError, pieces: Pieces
+) -> list[Step]:
+    model = surveyed(lambda: OnnxParts(branch, options), refusal, options)
+    return Assembly(model, options, pieces).steps()
 
 
 class OnnxParts(Divisible):

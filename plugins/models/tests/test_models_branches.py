@@ -92,3 +92,25 @@ def test_a_condition_that_takes_a_layer_to_compute_is_left_to_the_framework(tmp_
     y = branch(g, g.Greater(g.ReduceSum(hidden, keepdims=0), 0.0), **sides)
     program = read(g.save(tmp_path / "m.onnx", y), fallback=True)
     assert [node.op_type for node in program.fallbacks] == ["If"]
+
+
+@pytest.mark.parametrize("options", [{}, {"samples": {"x": np.ones((3, 8), "f")}}])
+def test_a_branch_demands_nothing_of_an_input_that_it_does_not_read(tmp_path, options):
+    g = Graph()
+    x, past = g.input("x", ["n", 8]), g.input("past", ["n", 8])
+    sides = {"then_branch": lambda: [g.Add(x, past)], "else_branch": lambda: [g.Neg(x)]}
+    path = g.save(tmp_path / "m.onnx", branch(g, g.input("flag", [], "bool"), **sides))
+    taken = {
+        tuple(a.name for a in x.signature.passed) for x in read(path, **options).model.variants
+    }
+    assert taken == {("x",), ("x", "past")}
+
+
+def test_a_branch_may_read_no_input(tmp_path):
+    g = Graph()
+    x = g.input("x", [4])
+    sides = {"then_branch": lambda: [g.Neg(x)], "else_branch": lambda: [g.Neg(g.random(4))]}
+    path = g.save(tmp_path / "m.onnx", branch(g, g.input("flag", [], "bool"), **sides))
+    model = metasched.load(metasched.build(path, output=tmp_path / "out", fallback=False).artifact)
+    for flag in (False, True):
+        assert_agrees(model, path, {"x": g.random(4), "flag": np.array(flag)})
