@@ -121,6 +121,7 @@ def _optimised(
             nodes = halves.with_wide_intermediates(nodes, multiplies_halves=multiplies_halves)
         nodes = fold_scales(nodes)
         _require_modest_sizes(nodes)
+        _require_indexable(source, nodes)
     except Undecided as error:
         raise NeedsFixedSizes.of(str(source.path), error) from None
     new = iter(nodes)
@@ -137,6 +138,17 @@ def _updates(source: Source, inputs: Sequence[Argument], outputs: Named) -> Name
                     require_equal(new, old)
             found[name] = tensors.conformed(outputs[name], shapes[target])
     return found
+
+
+def _require_indexable(source: Source, outputs: Sequence[Node]) -> None:
+    """Its tasks would be refused too, but only once the check had filled such tensors."""
+    for x in in_order(outputs):
+        is_stored = not x.inputs or x in outputs
+        if is_stored and is_fixed(x.shape) and x.size > _LARGEST_SIZE:
+            raise UsageError(
+                f"{source.path}: a tensor of the shape {list(x.shape)} has {x.size:,} elements. "
+                "Kernels index with 32 bits, so the limit is 2^31 - 1."
+            )
 
 
 def _require_modest_sizes(outputs: Sequence[Node]) -> None:

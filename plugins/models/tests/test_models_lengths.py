@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from metasched import ModelOptions
+from metasched import ModelOptions, UsageError
 from metasched_models.readers import OnnxReader
 from open_graphs import assert_right
 from small_models import Graph
@@ -68,3 +68,10 @@ def test_a_range_may_be_for_a_dimension_that_is_named_like_an_input(tmp_path):
     g = Graph()
     path = g.save(tmp_path / "m.onnx", g.Relu(g.input("x", ["x", 3])))
     assert variants(path, ranges={"x": (200, 200)})[0].arguments[0].shape == (200, 3)
+
+
+def test_a_tensor_beyond_32_bit_indices_is_refused_before_it_is_filled(tmp_path):
+    g = Graph()
+    path = g.save(tmp_path / "m.onnx", g.Relu(g.input("x", [1 << 16, 1 << 15])))
+    with pytest.raises(UsageError, match=r"limit is 2\^31"):
+        variants(path)
