@@ -27,6 +27,7 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
         options,
         fallback=settings.get("fallback", True),
         example_inputs=settings.get("example_inputs"),
+        operators=registry.all("operator"),
     )
 
     def for_model() -> ModelOptions:

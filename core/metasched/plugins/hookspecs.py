@@ -95,6 +95,12 @@ def metasched_readers() -> Iterable[Reader]:
 
 
 @hookspec
+def metasched_operators() -> Mapping[str, Callable[..., object]]:
+    """Converters for models' operators, by names such as `mylib.swish` or ONNX's `Det`."""
+    raise NotImplementedError
+
+
+@hookspec
 def metasched_commands() -> Iterable[click.Command]:
     """Further subcommands of `metasched`.
 

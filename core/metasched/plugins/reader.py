@@ -1,7 +1,7 @@
 """What a workload reader provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -53,6 +53,8 @@ class ModelOptions:
     """What the float weights of matmuls are rounded to. With None, they stay as they are."""
     extends_caches: bool = False
     """As the back end's attribute. If not, no output may have `Argument.extends`."""
+    operators: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """The converters that plugins add, by the operators' names."""
 
 
 class ModelReader(Reader):

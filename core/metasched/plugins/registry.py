@@ -32,6 +32,7 @@ _HOOKS = {
     "cluster": "metasched_clusters",
     "back end": "metasched_backends",
     "reader": "metasched_readers",
+    "operator": "metasched_operators",
     "command": "metasched_commands",
 }
 

@@ -2,12 +2,13 @@
 
 A model is read in these steps, each a file:
 
-    onnx_file, torch_file   the source: its inputs, its weights, and how its framework runs it
+    onnx_file, torch/       the source: its inputs, its weights, and how its framework runs it
     external                weights in a file beside the model
     partition               if some nodes cannot be compiled, each of the parts between them is
-                            read as a model. onnx_parts and torch_parts find those nodes
+                            read as a model. onnx_parts and torch/parts find those nodes
     shapes                  which shapes to build it for
     importer, onnx_ops      ONNX nodes become the few operations of `graph`; constants fold
+    torch/, builders        so do ATen's nodes, and the operators that plugins add
     symbolic, constraints   so does arithmetic on open sizes, and operators make demands of them
     opening                 the import is repeated with what those demands have taught
     quantised               products of dequantised values become products of bytes
@@ -23,8 +24,6 @@ A model is read in these steps, each a file:
     interpreted             that graph in the framework's place, where a tensor is empty
     examples, guides        inputs to check it on, and what its roundings may give for them
     state                   buffers and inputs that are updated in place, and later calls to check
-
-`torch_updates` and `torch_ops` keep what PyTorch's translation to ONNX would lose or change.
 """
 
 from metasched import hookimpl

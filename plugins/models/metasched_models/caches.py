@@ -138,8 +138,7 @@ class Arranged(Source):
         self.framework, self._source, self._caches = source.framework, source, caches
 
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
-        names = (output.name for output in self.proto.graph.output)
-        outputs = dict(zip(names, self._source.run(self._restored(inputs)), strict=True))
+        outputs = dict(zip(self.outputs, self._source.run(self._restored(inputs)), strict=True))
         return list(arranged(outputs, self._caches).values())
 
     def inspect(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Mapping[str, Array]:

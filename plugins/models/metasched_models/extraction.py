@@ -203,7 +203,8 @@ def _bounds(kernel: Kernel, operands: list[Node]) -> tuple[Bound, ...]:
         if isinstance(member.op, Take) and member.inputs[1].value is None:
             table, indices = member.inputs
             extent = table.shape[member.op.axis]
-            bounds.append(Bound(operands.index(indices), -extent, extent, member.op.user))
+            floor = -extent if member.op.wraps else 0
+            bounds.append(Bound(operands.index(indices), floor, extent, member.op.user))
     return tuple(bounds)
 
 

@@ -114,11 +114,13 @@ class Concat:
 
 @dataclass(frozen=True)
 class Take:
-    """`numpy.take` of the first operand, at the second. Negative indices count from the end."""
+    """`numpy.take` of the first operand, at the second."""
 
     axis: int
     user: str = field(compare=False)
     """The node of the source model, to name when an index is out of range."""
+    wraps: bool = True
+    """Whether negative indices count from the end. If not, they are out of range."""
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,12 @@ from metasched import UsageError
 from metasched.backends import Argument
 from metasched_runtime.sizes import Undecided
 
-from . import interpreter, quantised, reference
+from . import builders, interpreter, quantised, reference
 from .constraints import demanded_by
 from .graph import Input, Node, Unsupported, constant, is_fixed, node
 from .onnx_ops import CONVERTERS
-from .source import Source
+from .onnx_source import OnnxSource
+from .source import COMPUTED_TYPES, NeedsFixedSizes, Refusal
 
 Value = Node | list[Node] | None
 """A tensor, a sequence of them, or an optional input that is left out."""
@@ -31,30 +32,10 @@ _PICKING = ("Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice", "Squ
 _TAKING_PACKED = ("Gather", "Gemm", "Identity", "MatMul", "Transpose")
 """Any other operator gets a block-quantised constant as floats."""
 _SIZED_BY_VALUES = ("NonMaxSuppression", "NonZero", "Unique")
-COMPUTED_TYPES = (
-    *("bool", "bfloat16", "float16", "float32", "float64"),
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-)
-
-
-class Refusal(UsageError):
-    """Part of a model cannot be compiled, though its framework may well run it."""
-
-
-class NeedsFixedSizes(Refusal):
-    """A node can be imported only if the dimensions of these `names` are fixed."""
-
-    names: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, place: str, error: Undecided) -> "NeedsFixedSizes":
-        refusal = cls(f"{place}: {error}.")
-        refusal.names = error.names
-        return refusal
 
 
 def import_graph(
-    source: Source, inputs: Sequence[Argument]
+    source: OnnxSource, inputs: Sequence[Argument]
 ) -> tuple[dict[str, Node], dict[str, Node]]:
     """The outputs and the values that are `source.rounded`, by name."""
     scope = first_scope(source, inputs)
@@ -68,15 +49,15 @@ def import_graph(
     return outputs, {name: x for name, x in rounded.items() if isinstance(x, Node)}
 
 
-def first_scope(source: Source, inputs: Sequence[Argument]) -> Scope:
+def first_scope(source: OnnxSource, inputs: Sequence[Argument]) -> Scope:
     scope: Scope = dict(source.constants)
     scope.update((a.name, node(Input(a.name), [], a.extents, a.dtype)) for a in inputs)
     return scope
 
 
 class Importer:
-    def __init__(self, source: Source) -> None:
-        self._path = source.path
+    def __init__(self, source: OnnxSource) -> None:
+        self._path, self._added = source.path, source.operators
         self._opsets = {_domain(entry.domain): entry.version for entry in source.proto.opset_import}
         self._functions = {(f.domain, f.name, f.overload): f for f in source.proto.functions}
 
@@ -106,6 +87,8 @@ class Importer:
             inputs = [_evaluated(x) if isinstance(x, Node) and x.is_weight else x for x in inputs]
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._call(function, proto, inputs, needed)
+        if added := self._added.get(_operator(proto)):
+            return builders.converted(added, inputs, {a.name: _plain(a) for a in proto.attribute})
         if _operator(proto) in CONVERTERS and _domain(proto.domain):
             return self._apply(proto, inputs, scope)
         if _domain(proto.domain):

@@ -12,19 +12,21 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from metasched import Array, UsageError
+from metasched.backends import Argument
 from metasched_runtime.frameworks.onnx_runtime import InferenceSession
 
 from .external import without_links
-from .importer import reads
+from .graph import Node
+from .importer import import_graph, reads
 from .onnx_judge import as_judge, has_packed_weights, in_full_accuracy, multiplies_bytes
-from .source import Source
+from .onnx_source import OnnxSource
 
 _ONLY_FATAL = 4
 _WEIGHTS_NEED_NOT_BE_INPUTS = 4
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-class OnnxFile(Source):
+class OnnxFile(OnnxSource):
     framework = "ONNX Runtime"
     is_in_memory = False
 
@@ -55,7 +57,7 @@ class OnnxFile(Source):
         part, used = copy.copy(self), {name for node in nodes for name in reads(node)}
         for cached in ("_session", "constants"):
             vars(part).pop(cached, None)
-        part.proto, part.is_in_memory = model, True
+        part.proto, part.outputs, part.is_in_memory = model, outputs, True
         part.weights = {name: x for name, x in self.weights.items() if name in used}
         return part
 
@@ -72,6 +74,9 @@ class OnnxFile(Source):
                 f"{path} is truncated, or is not an ONNX model. Download or export it again."
             )
         return cls(path, proto, path.parent)
+
+    def graph(self, inputs: Sequence[Argument]) -> tuple[dict[str, Node], dict[str, Node]]:
+        return import_graph(self, inputs)
 
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
         return self._run(inputs, [output.name for output in self.proto.graph.output])

@@ -25,9 +25,7 @@ from .constraints import Constraints
 from .examples import drawn_input
 from .graph import Conv, Dequantise, Generated, Input, MatMul, Node, Reshape, Shape, View, node
 from .importer import (
-    COMPUTED_TYPES,
     Importer,
-    Refusal,
     Scope,
     describe,
     first_scope,
@@ -41,7 +39,7 @@ from .pipeline import to_program
 from .reference import type_of
 from .segments import Segment, Unit
 from .shapes import choose_shapes, dimension_names, with_extents
-from .source import DeclaredInput, Source
+from .source import COMPUTED_TYPES, DeclaredInput, Refusal, Source
 
 _USUAL_RANGE = (16, 256)
 _BATCH_RANGE = (1, 4)
@@ -50,6 +48,7 @@ _COUNTING = "Compress ConstantOfShape Loop NonMaxSuppression NonZero Range Slice
 
 
 def read(source: OnnxFile, options: ModelOptions) -> Program:
+    source.operators = options.operators
     try:
         return to_program(source, options)
     except Refusal as refusal:

@@ -13,10 +13,9 @@ from .caches import Cache, as_compiled, find_caches, scale_queries_only, with_gr
 from .constraints import Constraints, demanded_by, require_at_most, require_equal
 from .folding import fold_scales
 from .graph import Generated, Node, in_order, is_fixed, open_sizes
-from .importer import NeedsFixedSizes, Refusal, import_graph
 from .shapes import dimension_names, flags_that_fix, with_extents
 from .sinking import sink_views
-from .source import Source
+from .source import NeedsFixedSizes, Refusal, Source
 
 Named = dict[str, Node]
 
@@ -64,7 +63,7 @@ def imported(source: Source, inputs: Sequence[Argument], *, has_caches: bool = F
         try:
             with known.collecting():
                 _require_limits(source, known, names)
-                outputs, rounded = import_graph(source, current)
+                outputs, rounded = source.graph(current)
                 caches = find_caches(outputs) if has_caches and not source.updates else ()
                 if not known.has_learnt:
                     outputs, rounded = _optimised(source, current, outputs, rounded, caches)

@@ -21,11 +21,10 @@ from metasched_runtime.sizes import Size
 
 from .extraction import Extraction
 from .graph import constant
-from .importer import Refusal
 from .pipeline import to_variants
 from .segments import Segment, Segmenter, Unit
 from .shapes import choose_shapes
-from .source import Source
+from .source import Refusal, Source
 
 PRODUCTS_AN_ELEMENT = 16
 """How many multiply-adds take as long as reading or writing one element."""

@@ -44,19 +44,17 @@ class TorchReader(ModelReader):
         return spec.lower().endswith(".pt2")
 
     def read_model(self, spec: str, options: ModelOptions) -> Program:
-        _require(spec, "onnx", "onnxscript", "torch")
-        from .torch_file import load
-        from .torch_parts import read
+        _require(spec, "torch")
+        from .torch.reading import read_file
 
-        return read(Path(spec), lambda: load(Path(spec)), options)
+        return read_file(Path(spec), options)
 
     def accepts_object(self, model: object) -> bool:
         torch = sys.modules.get("torch")
         return bool(torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram))
 
     def read_object(self, model: Any, options: ModelOptions) -> Program:
-        _require_packages("a PyTorch model", "onnx", "onnxscript")
-        from .torch_parts import read_object
+        from .torch.reading import read_object
 
         return _giving_tensors(read_object(model, options))
 

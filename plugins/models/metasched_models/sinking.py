@@ -97,9 +97,9 @@ def _before_transpose(
             op = Slice(permuted(starts, back), permuted(steps, back))
         case Pad(before, strides, value):
             op = Pad(permuted(before, back), permuted(strides, back), value)
-        case Take(axis, user) if inputs[1].rank == 1:
+        case Take(axis, user, wraps) if inputs[1].rank == 1:
             operands = [inputs[0].inputs[0], inputs[1]]
-            taken = node(Take(order[axis], user), operands, permuted(shape, back))
+            taken = node(Take(order[axis], user, wraps), operands, permuted(shape, back))
             return tensors.transpose(taken, order)
         case _:
             return None

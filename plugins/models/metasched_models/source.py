@@ -1,22 +1,37 @@
 """A model as its framework has it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-
-import onnx
-from onnx import helper, numpy_helper
-from onnx.external_data_helper import uses_external_data
+from typing import Any
 
 from metasched import Array, UsageError
-from metasched_runtime.sizes import Size
+from metasched.backends import Argument
+from metasched_runtime.sizes import Size, Undecided
 
-from .external import OutOfBounds, tensors_in, with_data
-from .graph import Node, constant
+from .graph import Node
 
-_ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinear")
+COMPUTED_TYPES = (
+    *("bool", "bfloat16", "float16", "float32", "float64"),
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+)
+
+
+class Refusal(UsageError):
+    """Part of a model cannot be compiled, though its framework may well run it."""
+
+
+class NeedsFixedSizes(Refusal):
+    """A node can be imported only if the dimensions of these `names` are fixed."""
+
+    names: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, place: str, error: Undecided) -> "NeedsFixedSizes":
+        refusal = cls(f"{place}: {error}.")
+        refusal.names = error.names
+        return refusal
 
 
 @dataclass(frozen=True)
@@ -28,9 +43,12 @@ class DeclaredInput:
 
 
 class Source(ABC):
-    """An ONNX graph with its weights, and a way to find out what it should give."""
+    """A graph with its weights, and a way to find out what it should give."""
 
     framework: str
+    path: Path
+    inputs: Sequence[DeclaredInput]
+    outputs: Sequence[str]
     state: Mapping[str, Array] = {}
     """The inputs that the model keeps between calls, with their initial values. They come last."""
     updates: Mapping[str, str] = {}
@@ -39,68 +57,17 @@ class Source(ABC):
     """What the names of some dimensions stand for: `a * name + b`, in another's name."""
     limits: Mapping[str, tuple[int, int | None]] = {}
     """For some dimensions, the least and the greatest size that the model is declared to take."""
+    operators: Mapping[str, Callable[..., Any]] = {}
+    """The converters that plugins add."""
 
-    def __init__(self, path: Path, proto: onnx.ModelProto, folder: Path) -> None:
-        """`folder` holds any external data."""
-        self.path = path
-        self.weights = {t.name: self._array(t, folder) for t in proto.graph.initializer}
-        self.inputs = [self._declared(x) for x in proto.graph.input if x.name not in self.weights]
-        proto.graph.ClearField("initializer")
-        for body in (proto.graph, *proto.functions):
-            for tensor in filter(uses_external_data, tensors_in(body.node)):
-                tensor.CopyFrom(numpy_helper.from_array(self._array(tensor, folder), tensor.name))
-        # Only a copy gives the weights' memory back.
-        self.proto = onnx.ModelProto.FromString(proto.SerializeToString())
-
-    @property
-    def rounded(self) -> list[str]:
-        """The names of the values that quantisations give."""
-        rounding = (node for node in self.proto.graph.node if node.op_type.startswith(_ROUNDING))
-        return [name for node in rounding for name in node.output if name]
-
-    @cached_property
-    def constants(self) -> dict[str, Node]:
-        """The weights. Every import gets the same nodes, so what is made of one can be kept."""
-        return {name: constant(array) for name, array in self.weights.items()}
-
-    def with_weights(self) -> onnx.ModelProto:
-        """`proto`, made whole again."""
-        model = onnx.ModelProto.FromString(self.proto.SerializeToString())
-        model.graph.initializer.extend(
-            map(numpy_helper.from_array, self.weights.values(), self.weights)
-        )
-        return model
+    def graph(self, inputs: Sequence[Argument]) -> tuple[dict[str, Node], dict[str, Node]]:
+        """The outputs, and the values that the framework rounds, by name. Raises `Refusal`."""
+        raise NotImplementedError
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Array]) -> Sequence[Array]:
         """The outputs, in the graph's order. Raises `UsageError`."""
 
     def inspect(self, inputs: Mapping[str, Array], names: Sequence[str]) -> Mapping[str, Array]:
-        """These values of `rounded`, as far as the framework can tell them."""
+        """Of the values that the framework rounds, those that it can tell."""
         return {}
-
-    def _array(self, tensor: onnx.TensorProto, folder: Path) -> Array:
-        try:
-            return numpy_helper.to_array(with_data(tensor, folder, self.path))
-        except OutOfBounds as error:
-            raise UsageError(
-                f"{self.path}: cannot read the weight '{tensor.name}': {error}."
-            ) from None
-        except (OSError, ValueError, TypeError) as error:
-            files = [entry.value for entry in tensor.external_data if entry.key == "location"]
-            where = f"{folder / files[0]}, which is missing or" if files else "it. The file is"
-            raise UsageError(
-                f"{self.path}: cannot read the weight '{tensor.name}' from {where} truncated "
-                f"or damaged. ({error})"
-            ) from None
-
-    def _declared(self, value: onnx.ValueInfoProto) -> DeclaredInput:
-        tensor = value.type.tensor_type
-        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
-            raise UsageError(f"{self.path}: the input '{value.name}' is not a tensor of numbers.")
-        dims = tuple(
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param
-            for d in tensor.shape.dim
-        )
-        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-        return DeclaredInput(value.name, dtype, dims if tensor.HasField("shape") else None)

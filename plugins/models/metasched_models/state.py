@@ -56,7 +56,6 @@ def later_calls(
 
 def _run_of_calls(source: Source, first: Sequence[Values]) -> Iterator[Values]:
     """The inputs of the second call and on, with what the source left after the call before."""
-    names = [output.name for output in source.proto.graph.output]
     # A NaN would stay in the state, and hide every later error.
     finite = [x for x in first if all(np.isfinite(x[name]).all() for name in source.updates)]
     feeds = finite or first
@@ -65,7 +64,7 @@ def _run_of_calls(source: Source, first: Sequence[Values]) -> Iterator[Values]:
         carried = {target: outputs[name] for name, target in source.updates.items()}
         inputs = {**_inputs(source, feeds[number % len(feeds)]), **carried}
         try:
-            outputs = dict(zip(names, source.run(inputs), strict=True))
+            outputs = dict(zip(source.outputs, source.run(inputs), strict=True))
         except UsageError:  # A cache is full.
             return
         yield inputs

@@ -199,18 +199,18 @@ def concat(parts: Sequence[Node], axis: int) -> Node:
     return parts[0] if len(parts) == 1 else symbolic.folded(node(Concat(axis), parts, shape))
 
 
-def take(x: Node, indices: Node, axis: int, user: str = "") -> Node:
+def take(x: Node, indices: Node, axis: int, user: str = "", *, wraps: bool = True) -> Node:
     axis, extent = axis % x.rank, x.shape[axis]
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if indices.size != 0 and extent == 0:
         raise Unsupported(f"it looks up elements of {x}, which has none")
     if isinstance(indices.op, Broadcast) and isinstance(indices.inputs[0].op, Generated):
-        return broadcast(take(x, indices.inputs[0], axis, user), shape)
+        return broadcast(take(x, indices.inputs[0], axis, user, wraps=wraps), shape)
     if run := _progression(indices, extent):
         return reshape(_run(x, axis, *run, indices.size), shape)
     indices = with_rank(indices, max(indices.rank, 1))
     taken = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    return reshape(symbolic.folded(node(Take(axis, user), [x, indices], taken)), shape)
+    return reshape(symbolic.folded(node(Take(axis, user, wraps), [x, indices], taken)), shape)
 
 
 def _progression(indices: Node, extent: Extent) -> tuple[Extent, int] | None:

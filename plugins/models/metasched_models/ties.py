@@ -48,7 +48,8 @@ Storage = Mapping[Node, Panels]
 def tied_tables(outputs: Iterable[Node]) -> dict[Node, Node]:
     """For each such table, its matrix."""
     nodes = list(in_order(outputs))
-    tables = [x.inputs[0] for x in nodes if x.op == Take(0, "") and _is_weight(x.inputs[0])]
+    lookups = (x for x in nodes if isinstance(x.op, Take) and x.op.axis == 0)
+    tables = [x.inputs[0] for x in lookups if _is_weight(x.inputs[0])]
     matrices = [x.inputs[1] for x in nodes if isinstance(x.op, MatMul) and _is_weight(x.inputs[1])]
     return {table: matrix for table in tables for matrix in matrices if _is_tied(table, matrix)}
 

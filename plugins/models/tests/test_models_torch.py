@@ -50,7 +50,7 @@ def test_bad_files(tmp_path):
 
     path = save(Inverse(), tmp_path / "inverse.pt2", torch.eye(3))
     with pytest.raises(metasched.UsageError, match="linalg_inv"):
-        metasched.build(path, output=tmp_path / "out")
+        metasched.build(path, output=tmp_path / "out", fallback=False)
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(metasched.UsageError, match="truncated"):
         metasched.build(path, output=tmp_path / "out")

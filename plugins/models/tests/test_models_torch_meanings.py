@@ -1,4 +1,4 @@
-"""Where PyTorch's translation to ONNX would change a result. .ci/check-torch runs these."""
+"""Operators whose exact meaning is easily lost. .ci/check-torch runs these."""
 
 import itertools
 import math

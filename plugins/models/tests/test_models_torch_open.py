@@ -10,7 +10,8 @@ from metasched import ModelOptions  # noqa: E402
 from metasched_models.opening import imported  # noqa: E402
 from metasched_models.pipeline import to_program  # noqa: E402
 from metasched_models.shapes import choose_shapes  # noqa: E402
-from metasched_models.torch_file import TorchFile  # noqa: E402
+from metasched_models.torch.exports import functional, load  # noqa: E402
+from metasched_models.torch.source import AtenSource  # noqa: E402
 from torch_models import module  # noqa: E402
 
 Dim, F = torch.export.Dim, torch.nn.functional
@@ -19,7 +20,7 @@ Dim, F = torch.export.Dim, torch.nn.functional
 def opened(folder, net, *args, dynamic_shapes):
     exported = torch.export.export(net, args, dynamic_shapes=dynamic_shapes)
     torch.export.save(exported, folder / "net.pt2")
-    source = TorchFile.read(folder / "net.pt2")
+    source = AtenSource.whole(functional(folder / "net.pt2", load(folder / "net.pt2")))
     return source, imported(source, *choose_shapes(source, ModelOptions()))
 
 
@@ -60,7 +61,8 @@ def test_a_derived_dimension_follows_its_root(tmp_path):
     dynamic = {2: 2 * half}, {2: half + 1}
     example = torch.randn(1, 2, 8), torch.randn(1, 2, 5)
     # Not from a file: once it has loaded such a program, PyTorch 2.13 cannot decompose it.
-    source = TorchFile(tmp_path / "net", torch.export.export(net, example, dynamic_shapes=dynamic))
+    exported = torch.export.export(net, example, dynamic_shapes=dynamic)
+    source = AtenSource.whole(functional(tmp_path / "net", exported))
     graph = imported(source, *choose_shapes(source, ModelOptions()))
     assert len(graph.names) == 1
     assert_right(graph, net, torch.randn(1, 2, 2), torch.randn(1, 2, 2))

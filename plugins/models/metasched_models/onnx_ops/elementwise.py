@@ -5,11 +5,10 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from ..graph import Node, Unsupported, constant
 from ..tensors import apply, broadcast, cast, widened
-from .table import CONVERTERS, converts, known
+from .table import CONVERTERS, converts, element_type, known
 
 _SAME_NAME = (
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Equal Erf Exp Floor IsNaN "
@@ -51,8 +50,8 @@ def cast_to(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> N
     return cast(x, _supported(to))
 
 
-def _supported(element_type: int) -> str:
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+def _supported(code: int) -> str:
+    dtype = element_type(code)
     if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or "float8" in dtype.name:
         raise Unsupported(f"the type {dtype.name} is not supported")
     return dtype.name

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from onnx import helper
 
 from metasched import Array
 from metasched_runtime.sizes import maximum
@@ -11,7 +10,7 @@ from metasched_runtime.sizes import maximum
 from ..graph import Node, Unsupported, constant
 from ..symbolic import INDEX_TYPES, grid, iota, whole_numbers
 from ..tensors import apply, broadcast, cast, widened
-from .table import Ints, converts, extents, known, refuse_open
+from .table import Ints, converts, element_type, extents, known, refuse_open
 
 
 @converts("ConstantOfShape")
@@ -24,7 +23,7 @@ def constant_of_shape(shape: Ints, *, value: Array | None = None) -> Node:
 @converts("EyeLike")
 def eye_like(x: Node, *, dtype: int = 0, k: int = 0) -> Node:
     rows, columns = grid(x.shape)
-    element = helper.tensor_dtype_to_np_dtype(dtype).name if dtype else x.dtype
+    element = element_type(dtype).name if dtype else x.dtype
     return cast(apply("equal", apply("add", rows, k), columns), element)
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from onnx import helper
-
 from .. import quantised
 from ..graph import Node, Unsupported, constant
 from ..quantised import INTEGERS, Quantised, quantise
@@ -11,7 +9,7 @@ from ..symbolic import iota
 from ..tensors import apply, by_channel, cast, reduce, reshape, take
 from .blocks import dequantised
 from .convolutions import conv_integer
-from .table import converts
+from .table import converts, element_type
 
 
 @converts("QuantizeLinear")
@@ -25,7 +23,7 @@ def quantize_linear(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Node:
-    dtype = helper.tensor_dtype_to_np_dtype(output_dtype).name if output_dtype else "uint8"
+    dtype = element_type(output_dtype).name if output_dtype else "uint8"
     zero = zero or constant(0, dtype)
     _require_supported(zero)
     scale, zero = (_spread(each, x, axis, block_size) for each in (scale, zero))
@@ -42,7 +40,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    dtype = helper.tensor_dtype_to_np_dtype(output_dtype).name if output_dtype else scale.dtype
+    dtype = element_type(output_dtype).name if output_dtype else scale.dtype
     if packed := dequantised(x, cast(scale, dtype), zero, axis, block_size):
         return packed
     _require_supported(x)

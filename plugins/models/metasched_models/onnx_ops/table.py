@@ -32,6 +32,13 @@ def converts(*operators: str) -> Callable[[F], F]:
     return register
 
 
+def element_type(code: int) -> np.dtype[Any]:
+    """ONNX is imported only now, since PyTorch's reader uses these converters too."""
+    from onnx import helper
+
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
 def known(argument: Any) -> Array:
     """The value of an attribute, or of an input that has to be constant."""
     if not isinstance(argument, Node):

@@ -1,11 +1,10 @@
-"""Resizing. ONNX places the samples in another way, so PyTorch's kernels are asked what they read.
+"""Resizing. PyTorch's kernels are asked what they read, since each places its samples in its way.
 
-Their answers depend on the sizes, so they are asked once those are known, by the converters.
-An open image can only be enlarged by a power of two, where no kernel has anything to round.
+Their answers depend on the sizes. For an open image PyTorch's decompositions serve, except that
+enlarging it by a power of two needs none.
 """
 
 import functools
-import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +14,12 @@ import torch
 
 from metasched_runtime.sizes import Extent
 
-from ..graph import Node, constant, is_fixed
-from ..onnx_ops.table import Ints, converts, extents, ints
-from ..symbolic import fixed, iota
-from ..tensors import apply, cast, reduce, reshape, take, widened
-from .table import MEANINGS, Tensor, aten, own
+from ...graph import Node, constant, is_fixed
+from ...symbolic import fixed, iota
+from ...tensors import apply, reduce, reshape, take, widened
+from .table import converts
+
+aten = torch.ops.aten
 
 _NEAREST = [
     f"{kind}{n}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in "123"
@@ -28,45 +28,42 @@ _LINEAR = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"]
 _FILTERED = ["upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 
 
-def _resize(mode: str, x: Tensor, size: Sequence[Any], *options: Any) -> Tensor:
+def _resize(mode: str, x: Node, size: Sequence[Extent], *options: Any) -> Any:
     """`options` are whether to align the corners, unless the mode is nearest, and the scales."""
-    if mode not in _NEAREST:
-        aligns, *scales = options
-        if not (aligns and mode.endswith("_aa")) and not any(s and s % 1 for s in scales):
-            return NotImplemented
-    sizes = (torch.full((1,), extent) for extent in size)
-    name, shape = "Nearest" if mode in _NEAREST else "Interpolate", (*x.shape[:2], *size)
-    # An attribute that is a number would be cut to float32.
-    return own(name, x, *sizes, shape=shape, mode=mode, options=json.dumps(options))
+    if is_fixed((*x.shape[2:], *size)) and mode in _NEAREST:
+        return _nearest(mode, x, size, options)
+    if is_fixed((*x.shape[2:], *size)) and x.is_float:
+        return _interpolate(mode, x, fixed(size), *options)
+    if mode not in _NEAREST or not all(map(_is_doubled, x.shape[2:], size)):
+        return NotImplemented
+    for axis, new in enumerate(size, 2):
+        x = take(x, apply("div", iota((new,), dtype="int32"), new // x.shape[axis]), axis)
+    return x
 
 
-def _resize_by_either(mode: str, x: Tensor, size: Any, *options: Any) -> Tensor:
+def _resize_by_either(mode: str, x: Node, size: Any, *options: Any) -> Any:
     *aligns, scales = options
+    if not size and not is_fixed(x.shape[2:]) and any(scale % 1 for scale in scales):
+        return NotImplemented
     size = size or [
-        n * int(scale) if scale == int(scale) else torch.sym_int(n * scale)
+        int(n * scale) if scale % 1 else n * int(scale)
         for n, scale in zip(x.shape[2:], scales, strict=True)
     ]
     return _resize(mode, x, size, *aligns, *(scales or ()))
 
 
 for _mode in (*_NEAREST, *_LINEAR, *_FILTERED):
-    MEANINGS[getattr(aten, _mode).default] = functools.partial(_resize, _mode)
-    MEANINGS[getattr(aten, _mode).vec] = functools.partial(_resize_by_either, _mode)
+    converts(f"{_mode}.default")(functools.partial(_resize, _mode))
+    converts(f"{_mode}.vec")(functools.partial(_resize_by_either, _mode))
 
 
-@converts("Nearest")
-def _nearest(x: Node, *sizes: Ints, mode: str, options: str) -> Node:
+def _nearest(mode: str, x: Node, wanted: Sequence[Extent], scales: Sequence[Any]) -> Node:
     """With the whole image, since PyTorch has kernels that round differently for small ones."""
-    wanted = [extents(each)[0] for each in sizes]
-    if not is_fixed(x.shape[2:]) and all(map(_is_doubled, x.shape[2:], wanted)):
-        for axis, new in enumerate(wanted, 2):
-            x = take(x, apply("div", iota((new,), dtype="int32"), new // x.shape[axis]), axis)
-        return x
     shape, size = fixed(x.shape[2:]), list(fixed(wanted))
     for axis, extent in enumerate(shape):
         positions = torch.arange(extent, dtype=_precision(x)).reshape(_line(axis, shape, -1))
         image = positions.expand(1, 1, *shape).contiguous()
-        picked = getattr(aten, mode).default(image, size, *json.loads(options))
+        picked = getattr(aten, mode).default(image, size, *scales)
         indices = picked.movedim(2 + axis, 0).reshape(size[axis], -1)[:, 0]
         x = take(x, constant(indices.numpy(), "int32"), 2 + axis)
     return x
@@ -77,11 +74,10 @@ def _is_doubled(old: Extent, new: Extent) -> bool:
     return isinstance(times, int) and times * old == new and times.bit_count() == 1
 
 
-@converts("Interpolate")
-def _interpolate(x: Node, *sizes: Ints, mode: str, options: str) -> Node:
+def _interpolate(mode: str, x: Node, sizes: Sequence[int], aligns: bool, *scales: Any) -> Node:
     """The weights are the responses to combs whose teeth are further apart than any two taps."""
-    (aligns, *scales), shape, result = json.loads(options), fixed(x.shape[2:]), widened(x)
-    for axis, (old, (new,)) in enumerate(zip(shape, map(ints, sizes), strict=True)):
+    shape, result = fixed(x.shape[2:]), widened(x)
+    for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
         reach = 2 * math.ceil(old / new) + 1 if mode.endswith("_aa") else 3
         period, positions = 2 * reach + 1, np.arange(old)
         probes = np.stack([positions, *(positions % period == n for n in range(period))])
@@ -95,7 +91,7 @@ def _interpolate(x: Node, *sizes: Ints, mode: str, options: str) -> Node:
         taps = np.rint(centres).astype(int)[:, None] + np.arange(-reach, reach + 1)
         weights = np.take_along_axis(np.transpose(combs), taps % period, 1)
         result = _weighted(result, 2 + axis, taps, weights)
-    return cast(result, x.dtype)
+    return result
 
 
 def _weighted(x: Node, dim: int, taps: Any, weights: Any) -> Node:

@@ -1,4 +1,4 @@
-"""Making a program's updates in place into outputs, which the translation to ONNX would drop."""
+"""Updates in place that torch.export does not follow: of attributes, and through aliases."""
 
 import copy
 import itertools
@@ -9,19 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
-from torch.utils import _pytree as pytree
-
-_OF_STATE = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
-
-
-@dataclass(frozen=True)
-class Updates:
-    """What the outputs after the program's own are the next values of."""
-
-    inputs: list[str]
-    state: list[str]
-    """The buffers' and parameters' full names."""
+from torch.export.graph_signature import InputKind
 
 
 @dataclass(frozen=True)
@@ -97,36 +85,3 @@ def _stored(exported: Any, *kinds: Any) -> Iterator[_Stored]:
         if spec.kind in kinds:
             home = exported.constants if spec.persistent is False else exported.state_dict
             yield _Stored(spec.target, node, home)
-
-
-def updates_to_outputs(functional: Any) -> Updates:
-    """`functional` is a program after `run_decompositions`, which lists its updates."""
-    specs, output = functional.graph_signature.output_specs, functional.graph.output_node()
-    kinds = ("USER_OUTPUT",), ("USER_INPUT_MUTATION",), _OF_STATE
-    results, inputs, state = (
-        [n for n, spec in enumerate(specs) if spec.kind.name in kind] for kind in kinds
-    )
-    updates = Updates(*([specs[n].target for n in group] for group in (inputs, state)))
-    if not inputs and not state:
-        return updates
-    order = [n for n in (*results, *inputs, *state) if _is_tensor(output.args[0][n])]
-    output.args = (tuple(_copies(functional.graph, [output.args[0][n] for n in order])),)
-    specs[:] = [
-        OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(x.name), None) for x in output.args[0]
-    ]
-    functional.module_call_graph[0].signature.out_spec = pytree.tree_structure(tuple(order))
-    functional.graph_module.recompile()
-    return updates
-
-
-def _is_tensor(node: Any) -> bool:
-    return isinstance(node, torch.fx.Node) and torch.is_tensor(node.meta["val"])
-
-
-def _copies(graph: Any, nodes: list[Any]) -> Iterator[Any]:
-    """So that each output has a name of its own, even if it is another, or an input."""
-    for node in nodes:
-        with graph.inserting_before(graph.output_node()):
-            clone = graph.call_function(torch.ops.aten.clone.default, (node,))
-        clone.meta.update(node.meta)
-        yield clone

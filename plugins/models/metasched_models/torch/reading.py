@@ -1,0 +1,53 @@
+"""From each form of a PyTorch model to a program of tasks."""
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from metasched.backends import ModelOptions, Program
+from metasched_runtime.tensors import as_tensor
+
+from ..partition import in_parts
+from ..pipeline import to_program
+from ..source import Refusal
+from .exports import export, functional, load, silenced
+from .parts import AtenParts
+from .program import AtenProgram
+from .source import AtenSource
+
+
+def read_file(path: Path, options: ModelOptions) -> Program:
+    return _read(functional(path, load(path)), options)
+
+
+def read_object(model: Any, options: ModelOptions) -> Program:
+    path = Path(type(model).__name__)
+    if isinstance(model, torch.export.ExportedProgram):
+        with silenced():
+            return _read(functional(path, copy.deepcopy(model)), options)
+    if isinstance(model, torch.fx.GraphModule) and "example_inputs" in model.meta:
+        return _read_traced(AtenProgram.traced(model), options)
+    example = options.example_inputs
+    if example is None and options.samples is not None:
+        example = {name: as_tensor(value) for name, value in options.samples.items()}
+    program = functional(path, export(model, example))
+    return _read(program, dataclasses.replace(options, samples=options.samples or program.samples))
+
+
+def _read_traced(program: AtenProgram, options: ModelOptions) -> Program:
+    """It is tuned for sizes near those of its example, and its outputs extend no input."""
+    sizes = AtenSource.whole(program).hints
+    ranges = {name: (max(1, size // 2), 2 * size) for name, size in sizes.items()}
+    options = dataclasses.replace(options, samples=program.samples, extends_caches=False)
+    return _read(program, dataclasses.replace(options, ranges=ranges))
+
+
+def _read(program: AtenProgram, options: ModelOptions) -> Program:
+    program = dataclasses.replace(program, operators=options.operators)
+    try:
+        return to_program(AtenSource.whole(program), options)
+    except Refusal as refusal:
+        return in_parts(lambda: AtenParts(program, options), refusal, options)
