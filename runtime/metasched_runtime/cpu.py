@@ -71,6 +71,8 @@ class CpuExecutable(Executable):
 class _Entry(Executable):
     """A linked model, for one shape of its inputs."""
 
+    checks_indices = True
+
     def __init__(self, library: Library, outputs: int, number: int, weights: Array) -> None:
         self._run = library.function("guarded_run", outputs, number, _tensor(weights))
 

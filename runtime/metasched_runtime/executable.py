@@ -17,6 +17,9 @@ WEIGHTS = "weights.bin"
 class Executable(ABC):
     """A built kernel, opened in this process."""
 
+    checks_indices = False
+    """Whether the compiled code itself refuses an index that is out of range."""
+
     @abstractmethod
     def prepare(self, constants: Sequence[Array]) -> Callable[..., object]:
         """Pack the constants, and return `run(*inputs, *outputs)`.

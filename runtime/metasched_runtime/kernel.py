@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,10 @@ class Kernel:
     A model that updates an input in place writes to the array that it is given. One that updates
     its own buffers keeps them from call to call. A call that fails changes neither.
     """
+
+    notes: Mapping[str, Any] = {}
+    """How its artifact was made."""
+    _may_skip_checks = False
 
     def __init__(
         self,
@@ -79,6 +84,8 @@ class Kernel:
         self._needs_care = bool(self._bound or self._updated) or any(
             a.limit_is_strict or (a.is_scalar and "int" in a.dtype) for a in self.inputs
         )
+        needs_python = self._bound or self._updated or type(self) is not Kernel
+        self._may_skip_checks = executable.checks_indices and not needs_python
         self._is_direct = not (self._needs_care or signature.sizes)
         # Not a method: a reference cycle would keep the weights mapped after the kernel is gone.
         self._shortcut: Callable[..., Shortcut | None] = functools.lru_cache(REMEMBERED_SHAPES)(
@@ -87,6 +94,8 @@ class Kernel:
         self._has_one_output = len(self.outputs) == 1
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        if "torch" in sys.modules:
+            refuse_gradients(self.name, args, named)
         if self._is_direct and self._has_one_output and not named:
             # The compiled code checks its arguments, so the usual call needs no checks here.
             result = empty(self.outputs[0].shape, self.outputs[0].dtype) if out is None else out
@@ -109,6 +118,18 @@ class Kernel:
             pass
         given = self(*inputs)
         return [given] if len(self.outputs) == 1 else list(given or ())
+
+    def fill(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """As `run`, for a caller who has allocated the outputs."""
+        if not self._may_skip_checks or not self._took(inputs, outputs):
+            self(*inputs, out=tuple(outputs))
+
+    def _took(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        try:
+            self._run(*self._resolve(tuple([x.shape for x in inputs])).sizes, *inputs, *outputs)
+        except _REFUSALS:
+            return False
+        return True
 
     @property
     def state(self) -> dict[str, Array]:
@@ -188,6 +209,16 @@ class Kernel:
                 f"{self.name} has {len(self.outputs)} outputs, and 'out' holds {len(results)}."
             )
         return results
+
+
+def refuse_gradients(kernel: str, args: Sequence[Any], named: Mapping[str, Any]) -> None:
+    """Autograd would take the results for constants, and go on to a wrong gradient."""
+    for value in (*args, *named.values()):
+        if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise UsageError(
+                f"{kernel} computes no gradients, and got a tensor that needs one. Call it under "
+                'torch.no_grad(), or use torch.compile(..., backend="metasched") to train.'
+            )
 
 
 def by_name(

@@ -56,7 +56,9 @@ def load(
         kernel: Kernel = Parts(artifact, lambda numbers: joined(numbers, {}), constants, threads)
     else:
         kernel = pairs[0][0].serve(lambda bound: joined(range(len(pairs)), bound), constants or {})
-    return GivingTensors(kernel) if GIVES_TENSORS in artifact.files else kernel
+    kernel = GivingTensors(kernel) if GIVES_TENSORS in artifact.files else kernel
+    kernel.notes = artifact.notes
+    return kernel
 
 
 def _open(artifact: Artifact, threads: int | None) -> Sequence[Executable]:

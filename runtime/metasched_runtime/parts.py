@@ -15,7 +15,7 @@ from metasched_runtime import frameworks, native
 from metasched_runtime.artifact import Artifact
 from metasched_runtime.dlpack import as_array
 from metasched_runtime.errors import UsageError
-from metasched_runtime.kernel import Kernel, by_name, viewed
+from metasched_runtime.kernel import Kernel, by_name, refuse_gradients, viewed
 from metasched_runtime.signature import Argument
 
 PLAN = "parts.json"
@@ -60,6 +60,7 @@ class Parts(Kernel):
             needed.update(spent)
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        refuse_gradients(self.name, args, named)
         given = by_name(self.name, self.inputs, args, named)
         if missing := [str(a) for a in self.inputs if a.name not in given]:
             raise UsageError(f"{self.name} is missing the input {', '.join(missing)}.")

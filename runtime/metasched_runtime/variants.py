@@ -37,6 +37,9 @@ class Variants(Kernel):
             return self._choose(tuple([x.shape for x in inputs])).run(inputs)
         return super().run(inputs)
 
+    def fill(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._choose(tuple([x.shape for x in inputs])).fill(inputs, outputs)
+
     def __repr__(self) -> str:
         return "\n".join(dict.fromkeys(map(repr, self.variants)))
 

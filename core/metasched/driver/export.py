@@ -142,6 +142,8 @@ def _write(session: Session, linked: Linked, exported: Exported, output: Path) -
         "metasched": metadata.version("metasched"),
         "latency_s": exported.latency,
         "checked_on": str(session.checked_on),
+        "tasks": [entry["workload"]["name"] for entry in entries],
+        "fallbacks": list(map(dataclasses.asdict, program.fallbacks)),
     }
     target, files = dataclasses.asdict(session.target), {**linked.files, _SCHEDULES: schedules}
     if program.model is not None and program.model.state:

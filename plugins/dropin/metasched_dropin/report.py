@@ -1,9 +1,10 @@
 """`metasched.explain`: what was compiled, what was not, and why."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from metasched import UsageError
+from metasched import Kernel, UsageError
 from metasched.backends import FallbackNode
 from metasched.commands import columns
 
@@ -15,7 +16,7 @@ class GraphReport:
     tasks: list[str] = field(default_factory=list)
     """The names of its compiled kernels."""
     fallbacks: list[FallbackNode] = field(default_factory=list)
-    """The nodes that the framework runs. That is all of them, if it runs the graph whole."""
+    """The nodes that the framework runs. A graph that it runs whole is listed too."""
     build_s: float = 0.0
     """How long this process waited for it."""
     is_cached: bool = False
@@ -43,18 +44,33 @@ class Report:
             nodes += [(name, node.op_type, node.name, node.reason) for node in graph.fallbacks]
         calls = f"calls: {self.compiled_calls} compiled, {self.framework_calls} in the framework"
         tables = ["\n".join(columns(rows)) for rows in (graphs, nodes) if len(rows) > 1]
-        return "\n\n".join([*tables, calls])
+        is_counted = self.compiled_calls or self.framework_calls or not self.graphs
+        return "\n\n".join([*tables, *[calls] * bool(is_counted)])
 
 
 def explain(compiled: Any) -> Report:
     """What became of a function from `torch.compile`, an `InferenceSession` or a loaded artifact.
 
-    It covers the calls so far, so call a compiled function first.
+    It covers the calls so far, so call a compiled function first. An artifact counts no calls.
     """
     if callable(getattr(type(compiled), "explain", None)):
         report: Report = compiled.explain()
         return report
+    if isinstance(compiled, Kernel):
+        return _of_artifact(compiled)
+    if "torch" in sys.modules:
+        from .callers import report_of
+
+        if found := report_of(compiled):
+            return found
     raise UsageError(
         "explain takes what torch.compile, InferenceSession or load gave, "
         f"not a {type(compiled).__name__}."
     )
+
+
+def _of_artifact(kernel: Kernel) -> Report:
+    if "tasks" not in kernel.notes:
+        raise UsageError(f"{kernel.name} was built before artifacts listed this. Build it again.")
+    fallbacks = [FallbackNode(**fields) for fields in kernel.notes["fallbacks"]]
+    return Report([GraphReport(list(kernel.notes["tasks"]), fallbacks, 0.0, True, kernel.name)])

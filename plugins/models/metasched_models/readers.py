@@ -26,7 +26,8 @@ class OnnxReader(ModelReader):
         return read(OnnxFile.read(Path(spec)), options)
 
     def accepts_object(self, model: object) -> bool:
-        return "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto)
+        onnx = sys.modules.get("onnx")
+        return bool(onnx and isinstance(model, onnx.ModelProto))
 
     def read_object(self, model: Any, options: ModelOptions) -> Program:
         _require_packages("an ONNX model", "onnxruntime")
@@ -54,8 +55,10 @@ class TorchReader(ModelReader):
         return bool(torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram))
 
     def read_object(self, model: Any, options: ModelOptions) -> Program:
-        from .torch.reading import read_object
+        from .torch.reading import is_traced, read_object, read_traced
 
+        if is_traced(model):
+            return read_traced(model, options)
         return _giving_tensors(read_object(model, options))
 
 

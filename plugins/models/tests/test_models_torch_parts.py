@@ -31,7 +31,7 @@ def test_a_module_with_example_inputs_gives_tensors_and_is_left_unchanged(tmp_pa
 def test_recurrent_layers_need_no_fallback(kind, tmp_path):
     net = module(lambda self, x: self.layers(x)[0], layers=kind(8, 16, 2, batch_first=True))
     x = torch.randn(2, 9, 8)
-    model = loaded(tmp_path, net, x, fallback=False)
+    model = loaded(tmp_path, net, x)
     torch.testing.assert_close(torch.from_numpy(model(x)), net(x).detach())
 
 

@@ -19,5 +19,5 @@ def module(forward, **members):
 def loaded(folder, net, *args, dynamic_shapes=None, **settings):
     exported = torch.export.export(net, args, dynamic_shapes=dynamic_shapes)
     torch.export.save(exported, folder / "net.pt2")
-    metasched.build(folder / "net.pt2", output=folder / "out", **settings)
+    metasched.build(folder / "net.pt2", output=folder / "out", fallback=False, **settings)
     return metasched.load(folder / "out")

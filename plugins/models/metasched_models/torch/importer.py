@@ -24,7 +24,7 @@ from .tracing import decomposed
 
 _MOST_DEPTH = 12
 _BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_FAILURES = (Unsupported, ValueError, IndexError, ArithmeticError)
+_FAILURES = (Unsupported, TypeError, ValueError, IndexError, ArithmeticError)
 
 Values = dict[FxNode, Any]
 """A tensor is a `Node`, and a size an `Extent`. Among several results, one may be a function that

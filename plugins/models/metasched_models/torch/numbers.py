@@ -34,7 +34,7 @@ def _whole(x: Node) -> Any:
     if (entries := symbolic.entries(size)) is None:
         for each in (n for inner in in_order([x]) for n in open_sizes(inner)):
             raise Undecided(each)
-        return size
+        raise Unsupported("it takes an integer that depends on the inputs' values")
     return entries.item()
 
 

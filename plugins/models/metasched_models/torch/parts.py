@@ -102,7 +102,9 @@ class AtenParts(Divisible):
                 outputs = [x.name for x in made if self._values[x] is not None]
                 unit = Unit(_op_type(call), call.name, inputs, outputs, content)
                 reads_values = call.target not in _SIZES and any(self._tensors(call))
-                unit.is_free = isinstance(self._values[call], int | float) and not reads_values
+                is_number = isinstance(value := self._values[call], int | float)
+                # A kernel can read a float from a tensor. An integer may be wanted as a size.
+                unit.is_free = is_number and (isinstance(value, float) or not reads_values)
                 unit.work = self._work(unit)
                 yield unit
 

@@ -64,14 +64,14 @@ class AtenProgram:
 
     @classmethod
     def traced(cls, given: Any) -> "AtenProgram":
-        """For a graph as AOTAutograd gives it, with `example_inputs` and a `name` in its `meta`."""
+        """For a graph as AOTAutograd gives it, which it leaves unchanged."""
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(given.graph, {}))
         inputs = {x.name: x for x in graph.find_nodes(op="placeholder")}
         samples = dict(zip(inputs, map(to_numpy, given.meta["example_inputs"]), strict=True))
         sizes = (n for x in inputs.values() for n in x.meta["val"].shape if is_open(n))
         ranges = {s: n.node.shape_env.var_to_range[s] for n in sizes for s in symbols_of(n)}
-        module, path = torch.fx.GraphModule(given, graph), Path(given.meta.get("name", "graph"))
+        module, path = torch.fx.GraphModule(given, graph), Path("graph")
         results = graph.output_node().args[0]
         return cls.of(
             path, module, results, {}, inputs=inputs, samples=samples, limits=limits_of(ranges)

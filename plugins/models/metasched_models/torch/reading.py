@@ -28,8 +28,6 @@ def read_object(model: Any, options: ModelOptions) -> Program:
     if isinstance(model, torch.export.ExportedProgram):
         with silenced():
             return _read(functional(path, copy.deepcopy(model)), options)
-    if isinstance(model, torch.fx.GraphModule) and "example_inputs" in model.meta:
-        return _read_traced(AtenProgram.traced(model), options)
     example = options.example_inputs
     if example is None and options.samples is not None:
         example = {name: as_tensor(value) for name, value in options.samples.items()}
@@ -37,8 +35,14 @@ def read_object(model: Any, options: ModelOptions) -> Program:
     return _read(program, dataclasses.replace(options, samples=options.samples or program.samples))
 
 
-def _read_traced(program: AtenProgram, options: ModelOptions) -> Program:
+def is_traced(model: Any) -> bool:
+    """Whether it is a pure graph of ATen's operators, with `example_inputs` in its `meta`."""
+    return isinstance(model, torch.fx.GraphModule) and "example_inputs" in model.meta
+
+
+def read_traced(model: Any, options: ModelOptions) -> Program:
     """It is tuned for sizes near those of its example, and its outputs extend no input."""
+    program = AtenProgram.traced(model)
     sizes = AtenSource.whole(program).hints
     ranges = {name: (max(1, size // 2), 2 * size) for name, size in sizes.items()}
     options = dataclasses.replace(options, samples=program.samples, extends_caches=False)

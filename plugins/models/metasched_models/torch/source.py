@@ -47,14 +47,15 @@ class AtenSource(Source):
     def whole(cls, program: AtenProgram) -> "AtenSource":
         source = cls(program, program.inputs, program.calls, program.outputs)
         source.state, source.updates, derived = program.state, program.updates, {}
-        shapes = (getattr(x.meta["val"], "shape", ()) for x in program.inputs.values())
-        for size in (n for shape in shapes for n in shape if is_open(n)):
-            name, scale, offset = _as_line(size)
-            source.hints[name] = (
-                (size.node.hint - offset) // scale if size.node.hint else _USUAL_SIZE
-            )
-            if (scale, offset) != (1, 0):
-                derived[str(size)] = Size.named(name) * scale + offset
+        for argument, x in program.inputs.items():
+            sample = program.samples.get(argument)
+            for axis, size in enumerate(getattr(x.meta["val"], "shape", ())):
+                if is_open(size):
+                    name, scale, offset = _as_line(size)
+                    seen = size.node.hint if sample is None else sample.shape[axis]
+                    source.hints[name] = (seen - offset) // scale if seen else _USUAL_SIZE
+                    if (scale, offset) != (1, 0):
+                        derived[str(size)] = Size.named(name) * scale + offset
         source.derived = {name: x for name, x in derived.items() if isinstance(x, Size)}
         return source
 

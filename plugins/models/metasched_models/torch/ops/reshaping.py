@@ -17,6 +17,9 @@ from ...tensors import along, apply, broadcast, concat, reshape, take, transpose
 from .table import Operand, axes_of, converts, filled, replaced, typed, without
 
 converts("sym_size.int")(lambda x, dim: x.shape[dim])
+converts("_local_scalar_dense item")(
+    lambda x: typed(reshape(x, ()), "float64") if x.is_float else NotImplemented
+)
 converts("sym_numel")(lambda x: x.size)
 converts("reshape view_copy.default prims.reshape")(reshape)
 converts("t t_copy")(lambda x: transpose(x, range(x.rank)[::-1]))
