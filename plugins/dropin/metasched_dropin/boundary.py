@@ -26,6 +26,7 @@ Layout = tuple[Sequence[int], Sequence[int]] | None
 """An output's shape and strides. None where they depend on values."""
 Core = Callable[[Sequence[Any], Sequence[Layout]], Sequence[Any]]
 
+_WITH_EFFECTS, _CHECK = torch.ops.higher_order.with_effects, aten._linalg_check_errors.default
 _ADDRESSING = (
     aten.as_strided.default,
     aten.as_strided_copy.default,
@@ -45,6 +46,7 @@ class Split:
 
     def __init__(self, module: Any) -> None:
         self._graph = graph = module.graph
+        _unwrap_checks(graph)
         _require_plain(graph)
         self._given = graph.find_nodes(op="placeholder")
         self._symbols = dict(_bindings(self._given))
@@ -217,10 +219,21 @@ def _bindings(nodes: Sequence[Node]) -> Iterator[tuple[Any, tuple[Node, int | No
                 yield size.node.expr, (node, axis)
 
 
+def _unwrap_checks(graph: Any) -> None:
+    """Tokens keep side effects in order. One that only raises needs none."""
+    for node in graph.find_nodes(op="call_function", target=_WITH_EFFECTS):
+        token, target, *args = node.args
+        if target is _CHECK:
+            for item in list(node.users):
+                item.replace_all_uses_with(None if item.args[1] else token)
+                graph.erase_node(item)
+            node.target, node.args, node.meta["val"] = target, tuple(args), None
+
+
 def _require_plain(graph: Any) -> None:
     for node in graph.nodes:
-        target = node.args[1] if node.target is torch.ops.higher_order.with_effects else node.target
-        is_effect = target is not node.target and target is not aten._linalg_check_errors.default
+        is_effect = node.target is _WITH_EFFECTS
+        target = node.args[1] if is_effect else node.target
         if is_effect or (isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable):
             raise UsageError(f"{target} has side effects.")
         for value in filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val"))):
@@ -248,7 +261,7 @@ def _is_input(node: Node) -> bool:
 
 
 def _has_effect(node: Node) -> bool:
-    return bool(node.op == "call_function" and node.is_impure())
+    return bool(node.op == "call_function" and (node.target is _CHECK or node.is_impure()))
 
 
 def _is_view(node: Node) -> bool:

@@ -26,11 +26,14 @@ from metasched_dropin.builds import Note
 from metasched_models import interpreter
 from metasched_models.opening import imported
 from metasched_models.shapes import choose_shapes
+from metasched_models.sizing import sizes_of
+from metasched_models.specialising import specialised
 from metasched_models.torch.program import AtenProgram, to_numpy
 from metasched_models.torch.source import AtenSource
 from metasched_runtime.tensors import as_tensor
 
 COMPILED, FALLBACK, WRONG = "compiled", "fallback", "WRONG"
+NO_KERNEL = "needs no kernel, or Dynamo captures no graph"
 PYTORCHS = "fails under AOTAutograd alone too"
 
 
@@ -44,7 +47,10 @@ class Interpreted:
 
     def fill(self, inputs, outputs):
         given = {a.name: to_numpy(x) for a, x in zip(self.graph.inputs, inputs, strict=True)}
-        results = interpreter.run(list(self.graph.outputs.values()), given)
+        if (sizes := sizes_of(self.graph, given)) is None:
+            raise metasched.UsageError(f"it requires {self.graph.requirements}")
+        fixed = specialised(self.graph.outputs.values(), sizes)
+        results = interpreter.run([fixed[x] for x in self.graph.outputs.values()], given)
         for output, result in zip(outputs, results, strict=True):
             output.copy_(as_tensor(result.copy()).reshape(output.shape))
 
@@ -98,12 +104,14 @@ def results(function, sample):
     return outputs, found
 
 
-def outcome(op, sample):
+def outcome(op, sample, dynamic=False):
     """One of the kinds above, and what lies behind it. None if eager raises."""
 
     def compared(backend):
         torch.compiler.reset()
-        fast = torch.compile(lambda *args, **kwargs: op.op(*args, **kwargs), backend=backend)
+        fast = torch.compile(
+            lambda *args, **kwargs: op.op(*args, **kwargs), backend=backend, dynamic=dynamic
+        )
         actual = results(fast, sample)
         is_narrow = any(getattr(x, "itemsize", 4) == 2 for x in actual[0])
         share = 5e-2 if is_narrow else 5e-4
@@ -124,7 +132,11 @@ def outcome(op, sample):
             return PYTORCHS, problem
         return WRONG, problem
     reasons = [node.reason for graph in report.graphs for node in graph.fallbacks]
-    return (FALLBACK, reasons[0]) if reasons else (COMPILED, "")
+    return (
+        (FALLBACK, reasons[0])
+        if reasons
+        else (COMPILED if report.compiled_calls else NO_KERNEL, "")
+    )
 
 
 def inductor_generates(op, sample):
@@ -154,18 +166,21 @@ def main():
     parser.add_argument("--samples", type=int, help="for each operator; by default, all")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--interpret", action="store_true")
+    parser.add_argument("--dynamic", action="store_true", help="leave the sizes open")
     given = parser.parse_args()
     dtype, tally = getattr(torch, given.dtype), Counter()
     with compiling_everything(interpret=given.interpret):
         for name, op in operators(dtype).items():
             chosen = samples(op, given.samples, dtype) if name in (given.names or [name]) else []
-            found = dict(filter(None, (outcome(op, sample) for sample in chosen)))
-            if kind := next((x for x in (WRONG, PYTORCHS, FALLBACK, COMPILED) if x in found), None):
+            found = dict(filter(None, (outcome(op, sample, given.dynamic) for sample in chosen)))
+            if kind := next(
+                (x for x in (WRONG, PYTORCHS, FALLBACK, COMPILED, NO_KERNEL) if x in found), None
+            ):
                 is_inductors = inductor_generates(op, chosen[0])
                 tally[kind, is_inductors] += 1
                 print(f"{name}{'*' * is_inductors}: {kind} {found[kind][:400]}", flush=True)
     print("\noperators, and of them those that Inductor generates code for (*):")
-    for kind in (COMPILED, FALLBACK, PYTORCHS, WRONG):
+    for kind in (COMPILED, NO_KERNEL, FALLBACK, PYTORCHS, WRONG):
         print(f"{tally[kind, False] + tally[kind, True]:5} {tally[kind, True]:5}  {kind}")
     return any(kind == WRONG for kind, _ in +tally)
 

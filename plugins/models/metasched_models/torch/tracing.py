@@ -58,7 +58,8 @@ def decomposed(
     target: Any, args: Any, kwargs: Any, hints: Mapping[str, int]
 ) -> tuple[list[FxNode], dict[FxNode, Any], Any] | None:
     """The calls, the values of their inputs, and the results. None if it has no decomposition."""
-    leaves, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+    plain = tuple(list(x) if isinstance(x, list) else x for x in args)  # A graph's are immutable.
+    leaves, structure = pytree.tree_flatten((plain, dict(kwargs)))
     kinds = tuple(_Tensor(x.shape, x.dtype) if isinstance(x, Node) else x for x in leaves)
     extents = [n for x in kinds for n in (x.shape if isinstance(x, _Tensor) else [x])]
     sizes = {n: max(2, hints.get(n, 2)) for n in names_in(*extents)}
@@ -88,9 +89,12 @@ def _traced(
     for definition in filter(None, definitions):
         try:
             with silenced():
-                return _trace(definition, kinds, structure, dict(hints))
+                trace = _trace(definition, kinds, structure, dict(hints))
         except Exception:  # A definition may decline, or need the values.
             _log.debug("cannot decompose %s", target, exc_info=True)
+            continue
+        if [x.target for x in needed_calls(trace.module.graph)] != [target]:
+            return trace
     return None
 
 

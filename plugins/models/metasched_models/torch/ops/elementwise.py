@@ -211,14 +211,15 @@ def masked_fill(x: Node, mask: Node, value: Operand, *, dtype: str) -> Node:
     return choose(mask, value, x, dtype=dtype)
 
 
-def _compare(function: Callable[[Node, Node], Node], a: Operand, b: Operand) -> Node:
+def compare(name: str, a: Operand, b: Operand) -> Node:
     def like(x: Operand) -> Any:
         if isinstance(x, Node):
             return torch.empty([1] * min(x.rank, 1), dtype=getattr(torch, x.dtype), device="meta")
         return 0 if isinstance(x, Size) else x
 
     dtype = str(torch.result_type(like(a), like(b))).removeprefix("torch.")
-    return on_compact(function, *(typed(typed(x, dtype), arithmetic_type(dtype)) for x in (a, b)))
+    operands = (typed(typed(x, dtype), arithmetic_type(dtype)) for x in (a, b))
+    return on_compact(_COMPARISONS[name], *operands)
 
 
 _COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
@@ -229,8 +230,8 @@ _COMPARISONS: dict[str, Callable[[Node, Node], Node]] = {
     "gt": lambda a, b: apply("less", b, a),
     "ge": lambda a, b: apply("less_equal", b, a),
 }
-for _name, _comparison in _COMPARISONS.items():
-    converts(f"{_name} prims.{_name}")(partial(_compare, _comparison))
+for _name in _COMPARISONS:
+    converts(f"{_name} prims.{_name}")(partial(compare, _name))
 
 
 def _logical(function: Callable[..., Node], *operands: Node) -> Node:

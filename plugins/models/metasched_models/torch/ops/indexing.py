@@ -5,10 +5,13 @@ from typing import Any
 
 from metasched_runtime.sizes import Extent
 
-from ...graph import Node, Unsupported
+from ...graph import Node, Unsupported, nominal
 from ...onnx_ops.indexing import gather_elements, look_up
-from ...tensors import apply, reshape, take, transpose, with_rank
-from .table import converts, filled
+from ...tensors import apply, cast, reduce, reshape, take, transpose, with_rank
+from .elementwise import compare
+from .table import Operand, converts, filled, typed
+
+_MOST_BORDERS = 1024
 
 
 def from_the_start(indices: Node, extent: Extent) -> Node:
@@ -61,3 +64,24 @@ def index(x: Node, indices: Sequence[Node | None], *, label: str) -> Node:
     count = found.rank - len(others)
     rest = range(count, found.rank)
     return transpose(found, [*rest[:place], *range(count), *rest[place:]])
+
+
+@converts("searchsorted.Tensor searchsorted.Scalar")
+def search(
+    borders: Node, values: Operand, *, out_int32: bool, right: bool, side: Any, sorter: Any
+) -> Any:
+    """Each value counts the borders before it, which suits only a few of them."""
+    if nominal(borders.shape[-1]) > _MOST_BORDERS:
+        raise Unsupported(f"it searches over {_MOST_BORDERS} elements")
+    wanted = values if isinstance(values, Node) else typed(values, "float64")
+    column = reshape(wanted, (*wanted.shape, 1))
+    row = reshape(borders, (*borders.shape[:-1], *[1] * bool(wanted.rank), borders.shape[-1]))
+    # A NaN goes last.
+    is_after = compare("gt" if right or side == "right" else "ge", row, column)
+    count = reduce("sum", cast(apply("not", is_after), "int32"), [-1])
+    return reshape(count, wanted.shape)
+
+
+@converts("bucketize")
+def bucketize(values: Operand, borders: Node, *, out_int32: bool, right: bool) -> Any:
+    return search(borders, values, out_int32=out_int32, right=right, side=None, sorter=None)

@@ -26,7 +26,8 @@ from ...tensors import (
 )
 from .convolutions import taps_of
 from .reductions import average
-from .table import converts, for_each, replaced
+from .scattering import scatter
+from .table import converts, filled, for_each, replaced
 
 Ints = Sequence[int]
 
@@ -176,6 +177,34 @@ def _adaptive_average_pool_gradient(rank: int, gradient: Node, x: Node) -> Node:
     return result
 
 
+def _adaptive_max_pool(rank: int, x: Node, size: Ints, *, label: str) -> tuple[Node, Any]:
+    """A window that is smaller than the largest repeats its last element."""
+    places = np.zeros((1, 1), "int32")
+    for old, new in zip(fixed(x.shape[-rank:]), for_each(size, rank), strict=True):
+        starts, ends = _borders(old, new)
+        own = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+        places = (places[:, None, :, None] * old + own[:, None, :]).reshape(len(places) * new, -1)
+    table, shape = constant(places, "int32"), (*x.shape[:-rank], *for_each(size, rank))
+    taps = take(_planes(x, rank), table, 1, label)
+    peaks = reduce("max", taps, [2])
+    first = reduce("min", apply("where", apply("equal", taps, peaks), table, places.max()), [2])
+    last_nan = reduce("max", apply("where", apply("isnan", taps), table, 0), [2])
+    return reshape(peaks, shape), reshape(
+        apply("where", apply("isnan", peaks), last_nan, first), shape
+    )
+
+
+def _adaptive_max_pool_gradient(
+    rank: int, gradient: Node, x: Node, at: Node, *, label: str
+) -> Node:
+    zeros, (shares, at) = filled(x.shape, 0, x.dtype), (_planes(y, rank) for y in (gradient, at))
+    return reshape(scatter(_planes(zeros, rank), 1, at, shares, reduce="add", label=label), x.shape)
+
+
+def _planes(x: Node, rank: int) -> Node:
+    return reshape(x, (math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])))
+
+
 def _max_pool_alone(rank: int, x: Node, *sliding: Any) -> Node:
     return _max_pool(rank, x, *sliding)[0]
 
@@ -185,6 +214,8 @@ for _rank in (1, 2, 3):
         "max_pool{}d": _max_pool_alone,
         "max_pool{}d_with_indices": _max_pool,
         "max_pool{}d_with_indices_backward": _max_pool_gradient,
+        "adaptive_max_pool{}d": _adaptive_max_pool,
+        "adaptive_max_pool{}d_backward": _adaptive_max_pool_gradient,
         "avg_pool{}d": _average_pool,
         "avg_pool{}d_backward": _average_pool_gradient,
         "adaptive_avg_pool{}d": _adaptive_average_pool,

@@ -136,7 +136,7 @@ def _pad(mode: str, x: Node, amounts: Sequence[Extent], value: Operand = 0) -> N
     return shared.pad(x, margins, typed(value, x.dtype), axes, mode=mode) if axes else x
 
 
-def _pad_outwards(mode: str, x: Node, amounts: Sequence[Extent]) -> Any:
+def pad_outwards(mode: str, x: Node, amounts: Sequence[Extent]) -> Any:
     """A negative amount cuts only what the padding has not yet read."""
     cuts = any(isinstance(n, int) and n < 0 for n in amounts)
     return NotImplemented if cuts else _pad(mode, x, amounts)
@@ -144,8 +144,8 @@ def _pad_outwards(mode: str, x: Node, amounts: Sequence[Extent]) -> Any:
 
 converts("constant_pad_nd")(partial(_pad, "constant"))
 for _rank in "123":
-    converts(f"reflection_pad{_rank}d")(partial(_pad_outwards, "reflect"))
-    converts(f"replication_pad{_rank}d")(partial(_pad_outwards, "edge"))
+    converts(f"reflection_pad{_rank}d")(partial(pad_outwards, "reflect"))
+    converts(f"replication_pad{_rank}d")(partial(pad_outwards, "edge"))
 
 
 @converts("diagonal diagonal_copy")

@@ -6,7 +6,7 @@ enlarging it by a power of two needs none.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from metasched_runtime.sizes import Extent
 from ...graph import Node, constant, is_fixed
 from ...symbolic import fixed, iota
 from ...tensors import apply, reduce, reshape, take, widened
+from .scattering import gathered_back
 from .table import converts
 
 aten = torch.ops.aten
@@ -33,7 +34,7 @@ def _resize(mode: str, x: Node, size: Sequence[Extent], *options: Any) -> Any:
     if is_fixed((*x.shape[2:], *size)) and mode in _NEAREST:
         return _nearest(mode, x, size, options)
     if is_fixed((*x.shape[2:], *size)) and x.is_float:
-        return _interpolate(mode, x, fixed(size), *options)
+        return _interpolate(mode, x, size, *options)
     if mode not in _NEAREST or not all(map(_is_doubled, x.shape[2:], size)):
         return NotImplemented
     for axis, new in enumerate(size, 2):
@@ -57,16 +58,40 @@ for _mode in (*_NEAREST, *_LINEAR, *_FILTERED):
     converts(f"{_mode}.vec")(functools.partial(_resize_by_either, _mode))
 
 
-def _nearest(mode: str, x: Node, wanted: Sequence[Extent], scales: Sequence[Any]) -> Node:
-    """With the whole image, since PyTorch has kernels that round differently for small ones."""
-    shape, size = fixed(x.shape[2:]), list(fixed(wanted))
+def _nearest(mode: str, x: Node, size: Sequence[Extent], scales: Sequence[Any]) -> Node:
+    for axis, picks in enumerate(_picks(mode, x, x.shape[2:], size, scales), 2):
+        x = take(x, constant(picks, "int32"), axis)
+    return x
+
+
+def _picks(
+    mode: str, like: Node, old: Sequence[Extent], new: Sequence[Extent], scales: Sequence[Any]
+) -> Iterator[Any]:
+    """For each axis. With the whole image, since some kernels round differently for small ones."""
+    shape, size = fixed(old), list(fixed(new))
     for axis, extent in enumerate(shape):
-        positions = torch.arange(extent, dtype=_precision(x)).reshape(_line(axis, shape, -1))
+        positions = torch.arange(extent, dtype=_precision(like)).reshape(_line(axis, shape, -1))
         image = positions.expand(1, 1, *shape).contiguous()
         picked = getattr(aten, mode).default(image, size, *scales)
-        indices = picked.movedim(2 + axis, 0).reshape(size[axis], -1)[:, 0]
-        x = take(x, constant(indices.numpy(), "int32"), 2 + axis)
-    return x
+        yield picked.movedim(2 + axis, 0).reshape(size[axis], -1)[:, 0].numpy()
+
+
+def _gradient(mode: str, gradient: Node, size: Any, shape: Any, *options: Any, label: str) -> Node:
+    result = widened(gradient)
+    if mode in _NEAREST:
+        for axis, picks in enumerate(_picks(mode, gradient, shape[2:], size, options), 2):
+            result = gathered_back(result, axis, constant(picks, "int32"), shape[axis], label)
+        return result
+    for axis, (taps, weights) in enumerate(_filters(mode, gradient, shape[2:], size, *options), 2):
+        sample, tap = np.nonzero(weights)
+        factors = weights[sample, tap].reshape(-1, *[1] * (result.rank - 1 - axis))
+        shares = apply("mul", take(result, constant(sample), axis), constant(factors, result.dtype))
+        result = gathered_back(shares, axis, constant(taps[sample, tap]), shape[axis], label)
+    return result
+
+
+for _mode in (*_NEAREST, *_LINEAR, *_FILTERED):
+    converts(f"{_mode}_backward")(functools.partial(_gradient, _mode))
 
 
 def _is_doubled(old: Extent, new: Extent) -> bool:
@@ -74,10 +99,22 @@ def _is_doubled(old: Extent, new: Extent) -> bool:
     return isinstance(times, int) and times * old == new and times.bit_count() == 1
 
 
-def _interpolate(mode: str, x: Node, sizes: Sequence[int], aligns: bool, *scales: Any) -> Node:
-    """The weights are the responses to combs whose teeth are further apart than any two taps."""
-    shape, result = fixed(x.shape[2:]), widened(x)
-    for axis, (old, new) in enumerate(zip(shape, sizes, strict=True)):
+def _interpolate(mode: str, x: Node, size: Sequence[Extent], *options: Any) -> Node:
+    result = widened(x)
+    for axis, (taps, weights) in enumerate(_filters(mode, x, x.shape[2:], size, *options), 2):
+        result = _weighted(result, axis, taps, weights)
+    return result
+
+
+def _filters(
+    mode: str, x: Node, extents: Any, wanted: Any, aligns: bool, *scales: Any
+) -> Iterator[tuple[Any, Any]]:
+    """For each axis, the taps of each sample and their weights.
+
+    Those are the responses to combs whose teeth are further apart than any two taps.
+    """
+    shape = fixed(extents)
+    for axis, (old, new) in enumerate(zip(shape, fixed(wanted), strict=True)):
         reach = 2 * math.ceil(old / new) + 1 if mode.endswith("_aa") else 3
         period, positions = 2 * reach + 1, np.arange(old)
         probes = np.stack([positions, *(positions % period == n for n in range(period))])
@@ -89,9 +126,7 @@ def _interpolate(mode: str, x: Node, sizes: Sequence[int], aligns: bool, *scales
         responses = getattr(aten, mode).default(strips, size, aligns, *own_scale)
         centres, *combs = responses.movedim(2 + axis, 1).flatten(2)[..., 0].numpy()
         taps = np.rint(centres).astype(int)[:, None] + np.arange(-reach, reach + 1)
-        weights = np.take_along_axis(np.transpose(combs), taps % period, 1)
-        result = _weighted(result, 2 + axis, taps, weights)
-    return result
+        yield taps, np.take_along_axis(np.transpose(combs), taps % period, 1)
 
 
 def _weighted(x: Node, dim: int, taps: Any, weights: Any) -> Node:

@@ -28,7 +28,7 @@ from ...tensors import (
     with_rank,
 )
 from .indexing import from_the_start, indexed
-from .reshaping import diagonal, position, strided_places, unsqueeze
+from .reshaping import diagonal, pad_outwards, position, strided_places, unsqueeze
 from .table import Operand, Tensor, converts, defines, filled, operand, replaced, typed
 
 _REDUCTIONS = {None: "none", "add": "add", "sum": "add", "multiply": "mul", "prod": "mul"}
@@ -59,7 +59,7 @@ def write_row(x: Node, source: Node, dim: int, index: Extent) -> Node:
 
 def _write_flat(x: Node, places: Node, source: Node, label: str) -> Node:
     flat, at = reshape(x, [x.size]), reshape(places, [places.size])
-    return reshape(_put_rows(flat, 0, at, reshape(source, at.shape), False, label), x.shape)
+    return reshape(put_rows(flat, 0, at, reshape(source, at.shape), False, label), x.shape)
 
 
 @converts("diagonal_scatter")
@@ -72,7 +72,7 @@ def write_strided(x: Node, source: Node, *layout: Any, label: str) -> Node:
     return _write_flat(x, strided_places(*layout), source, label)
 
 
-def _put_rows(x: Node, dim: int, at: Node, rows: Node, accumulates: bool, label: str) -> Node:
+def put_rows(x: Node, dim: int, at: Node, rows: Node, accumulates: bool, label: str) -> Node:
     """Along `dim`, at a vector of indices."""
     if rows.size == 0:
         return x
@@ -105,7 +105,7 @@ def index_put(
     at = given[0] if len(dims) == 1 else flat_index(extents, given, label)
     flat = reshape(transpose(x, order), (*before, math.prod(extents), *after))
     rows = reshape(values, (*before, at.size, *after))
-    result = _put_rows(flat, place, at, rows, accumulates, label)
+    result = put_rows(flat, place, at, rows, accumulates, label)
     return transpose(reshape(result, (*before, *extents, *after)), inverse(order))
 
 
@@ -129,11 +129,38 @@ def _index_rows(
     rows = reshape(rows, replaced(whole.shape, dim, at.size))
     rows = rows if alpha == 1 else apply("mul", operand(rows, x.dtype), operand(alpha, x.dtype))
     at = from_the_start(at, whole.shape[dim])
-    return reshape(_put_rows(whole, dim, at, rows, accumulates, label), x.shape)
+    return reshape(put_rows(whole, dim, at, rows, accumulates, label), x.shape)
 
 
 converts("index_copy")(partial(_index_rows, False))
 converts("index_add")(partial(_index_rows, True))
+
+
+@converts("put")
+def put(x: Node, at: Node, values: Node, accumulates: bool, *, label: str) -> Node:
+    flat, rows = reshape(x, [x.size]), reshape(values, [at.size])
+    return reshape(put_rows(flat, 0, at, rows, accumulates, label), x.shape)
+
+
+def gathered_back(gradient: Node, axis: int, at: Node, extent: Extent, label: str) -> Node:
+    """The gradient of a lookup, by a vector of indices, along an axis of this extent."""
+    zeros = filled(replaced(gradient.shape, axis, extent), 0, gradient.dtype)
+    return put_rows(zeros, axis, at, gradient, True, label)
+
+
+def _pad_gradient(mode: str, gradient: Node, x: Node, amounts: Sequence[int], *, label: str) -> Any:
+    for number in range(len(amounts) // 2):
+        axis, pair = x.rank - 1 - number, amounts[2 * number : 2 * number + 2]
+        at = pad_outwards(mode, iota((x.shape[axis],)), pair)
+        if at is NotImplemented:
+            return at
+        gradient = gathered_back(gradient, axis, at, x.shape[axis], label)
+    return gradient
+
+
+for _rank in "123":
+    converts(f"reflection_pad{_rank}d_backward")(partial(_pad_gradient, "reflect"))
+    converts(f"replication_pad{_rank}d_backward")(partial(_pad_gradient, "edge"))
 
 
 @converts("embedding_dense_backward")
@@ -146,7 +173,7 @@ def embedding_gradient(
         raise Unsupported("each row of so large a table would search all the indices")
     rows, at = reshape(gradient, (at.size, gradient.shape[-1])), reshape(at, (at.size, 1))
     rows = apply("where", apply("equal", at, padding), 0, rows)
-    return _put_rows(filled((count, rows.shape[1]), 0, rows.dtype), 0, at, rows, True, label)
+    return put_rows(filled((count, rows.shape[1]), 0, rows.dtype), 0, at, rows, True, label)
 
 
 @converts("scatter")
