@@ -70,7 +70,7 @@ def compile_ratio(name: str, seconds: float) -> float:
         list(map(torch.from_numpy, entry.arrays().values())),
     )
     torch.compiler.reset()
-    ours = torch.compile(module, backend="metasched", options={"time": seconds or None})
+    ours = torch.compile(module, backend="metasched", options={"time": seconds or None, "freeze": True})
     with torch._inductor.config.patch(freezing=True):
         inductor = torch.compile(copy.deepcopy(module))
         runs = [partial(each, *inputs) for each in (ours, module, inductor)]
@@ -78,6 +78,7 @@ def compile_ratio(name: str, seconds: float) -> float:
         for run in runs:
             np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-4 * np.ptp(expected))
         own, *others = timing.race(runs, 5)
+    assert not (report := metasched.explain(ours)).framework_calls, report
     cells = " | ".join(f"{1e3 * each:.1f}" for each in (*others, own))
     print(f"| {name} (eager, Inductor, metasched) | {cells} | {min(others) / own:.2f} |")
     return min(others) / own

@@ -49,10 +49,14 @@ def torch_backend(
     freezes = options.pop("freeze", options.pop("freezing", torch._inductor.config.freezing))
     name, caller = _name(), Caller()
 
-    def compiler(name: str, is_inference: bool, module: Any, example: Sequence[Any]) -> Any:
-        frozen = _weights() if freezes and is_inference else ()
-        caller_of = functools.partial(caller.ledger, is_backward=name.endswith("backward"))
-        compiled = CompiledGraph(name, module, caller_of, options, frozen)
+    def compiler(kind: str, module: Any, example: Sequence[Any]) -> Any:
+        frozen, is_backward = (
+            _weights() if freezes and kind == "inference" else (),
+            kind == "backward",
+        )
+        ledger = functools.partial(caller.ledger, is_backward=is_backward)
+        own = f"{name} backward" if is_backward else name
+        compiled = CompiledGraph(own, module, ledger, options, frozen, is_backward=is_backward)
 
         def boxed(args: list[Any]) -> Any:
             return compiled(*args)
@@ -61,9 +65,9 @@ def torch_backend(
         return boxed
 
     backend = aot_autograd(
-        inference_compiler=functools.partial(compiler, name, True),
-        fw_compiler=functools.partial(compiler, name, False),
-        bw_compiler=functools.partial(compiler, f"{name} backward", False),
+        inference_compiler=functools.partial(compiler, "inference"),
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
         partition_fn=min_cut_rematerialization_partition,
         decompositions={torch.ops.aten.native_dropout.default: _dropout},
     )

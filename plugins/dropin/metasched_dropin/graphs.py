@@ -26,6 +26,7 @@ from .freezing import Frozen
 from .report import GraphReport
 
 _LEAST_ELEMENTS = 256
+_JITTER = 0.1
 _TINY = f"its inputs and outputs have under {_LEAST_ELEMENTS} elements"
 _FLAG = re.compile(r"(?<![\w-])--[a-z]")
 
@@ -80,10 +81,12 @@ class CompiledGraph:
         ledger: Callable[[], Ledger],
         options: Mapping[str, Any],
         weights: Collection[int],
+        *,
+        is_backward: bool,
     ) -> None:
         """`weights` are the positions of the inputs to freeze."""
         self._name, self._module, self._ledger, self._options = name, module, ledger, options
-        self._lock = threading.Lock()
+        self._lock, self._is_backward = threading.Lock(), is_backward
         self._uncompiled: dict[str, UncompiledGraph] = {}
         self._is_worth_it = not options.get("fallback", True)
         self._obstacle: str | None = None
@@ -145,12 +148,14 @@ class CompiledGraph:
         weights = {n: x for n, x in enumerate(inputs) if positions[n] in packed}
         passed = [n for n in range(len(inputs)) if n not in weights]
         core = _with_weights(self._split.core, weights)
-        samples = [inputs[n].detach().contiguous() for n in passed]
+        given = [inputs[n] for n in passed]
         try:
             with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
-                kernel, note, is_cached = self._kernel_for(core, samples, "given")
+                kernel, note, is_cached = self._kernel_for(
+                    core, given, _jittered if self._is_backward else _as_given
+                )
                 if "--sample-inputs" in (note.error or ""):  # They are all NaN, say.
-                    kernel, note, is_cached = self._kernel_for(core, _drawn(samples), "drawn")
+                    kernel, note, is_cached = self._kernel_for(core, given, _drawn)
         except _Declined:
             raise
         except Exception as error:  # Any fault of ours must leave the program running.
@@ -172,13 +177,15 @@ class CompiledGraph:
         return _Build(kernel, passed, GraphReport(tasks, fallbacks, waited, is_cached, self._name))
 
     def _kernel_for(
-        self, core: Any, samples: Sequence[Any], kind: str
+        self, core: Any, inputs: Sequence[Any], sample: Callable[[Any], Any]
     ) -> tuple[Kernel | None, Note, bool]:
-        """Also gives whether the cache had it."""
+        """`sample` makes the check's floats. Also gives whether the cache had the kernel."""
         shown: list[Callable[[Any], None]] = []
         with contextlib.ExitStack() as stack:
 
             def recipe() -> Recipe:
+                plain = (x.detach().contiguous() for x in inputs)
+                samples = [sample(x) if x.is_floating_point() else x for x in plain]
                 try:
                     core.forward(*samples)
                 except Exception as error:  # The cache must not blame the graph for these inputs.
@@ -190,7 +197,7 @@ class CompiledGraph:
                 return Recipe(core)
 
             options = {"on_progress": lambda progress: shown[0](progress), **self._options}
-            kernel, note = kernel_for((_identity(core), kind), recipe, options)
+            kernel, note = kernel_for((_identity(core), sample.__name__), recipe, options)
         return kernel, note, not shown
 
 
@@ -228,9 +235,21 @@ def _digest(tensor: Any) -> str:
     ).hexdigest()
 
 
-def _drawn(samples: Sequence[Any]) -> list[Any]:
-    """Small positive floats suit most graphs. Indices and masks stay."""
-    return [torch.rand_like(x) * 0.1 + 0.01 if x.is_floating_point() else x for x in samples]
+def _as_given(x: Any) -> Any:
+    return x
+
+
+def _jittered(x: Any) -> Any:
+    """Some gradients are nothing but rounding error, such as that of a bias before a norm.
+
+    No check could judge them, unless the saved tensors cease to match each other exactly.
+    """
+    return x * (1 - _JITTER * torch.rand_like(x))
+
+
+def _drawn(x: Any) -> Any:
+    """Small positive floats suit most graphs."""
+    return 0.01 + 0.1 * torch.rand_like(x)
 
 
 def _filled(

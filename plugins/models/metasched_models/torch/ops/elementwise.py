@@ -80,10 +80,15 @@ _pointwise("bitwise_left_shift __lshift__ prims.shift_left", partial(apply, "shi
 _pointwise(
     "bitwise_right_shift __rshift__ prims.shift_right_arithmetic", partial(apply, "shift_right")
 )
+
+
+def _bitwise(name: str, a: Operand, b: Operand, *, dtype: str) -> Node:
+    function = partial(apply, f"bitwise_{name}") if dtype != "bool" else _LOGICAL[name]
+    return on_compact(function, typed(a, dtype), typed(b, dtype))
+
+
 for _name in ("and", "or", "xor"):
-    _pointwise(
-        f"bitwise_{_name} __{_name}__ prims.bitwise_{_name}", partial(apply, f"bitwise_{_name}")
-    )
+    converts(f"bitwise_{_name} __{_name}__ prims.bitwise_{_name}")(partial(_bitwise, _name))
 
 
 @converts("bitwise_not prims.bitwise_not")
@@ -238,9 +243,11 @@ def _logical(function: Callable[..., Node], *operands: Node) -> Node:
     return on_compact(function, *(typed(x, "bool") for x in operands))
 
 
-for _name in ("and", "or", "not"):
-    converts(f"logical_{_name}")(partial(_logical, partial(apply, _name)))
-converts("logical_xor")(partial(_logical, _COMPARISONS["ne"]))
+_LOGICAL = {name: partial(apply, name) for name in ("and", "or", "not")} | {
+    "xor": _COMPARISONS["ne"]
+}
+for _name, _logic in _LOGICAL.items():
+    converts(f"logical_{_name}")(partial(_logical, _logic))
 
 
 def _test(function: Callable[[Node], Node], otherwise: bool, x: Node) -> Node:
