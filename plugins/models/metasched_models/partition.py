@@ -22,11 +22,10 @@ from metasched_runtime.sizes import Size
 from . import verdicts
 from .extraction import Extraction
 from .graph import constant
-from .importer import Refusal
 from .pipeline import to_variants
 from .segments import Segment, Segmenter, Unit
 from .shapes import choose_shapes
-from .source import Source
+from .source import Refusal, Source
 
 Step = dict[str, Any]
 """As `PLAN` describes."""
