@@ -70,7 +70,9 @@ def compile_ratio(name: str, seconds: float) -> float:
         list(map(torch.from_numpy, entry.arrays().values())),
     )
     torch.compiler.reset()
-    ours = torch.compile(module, backend="metasched", options={"time": seconds or None, "freeze": True})
+    ours = torch.compile(
+        module, backend="metasched", options={"time": seconds or None, "freeze": True}
+    )
     with torch._inductor.config.patch(freezing=True):
         inductor = torch.compile(copy.deepcopy(module))
         runs = [partial(each, *inputs) for each in (ours, module, inductor)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.node import map_arg
@@ -23,7 +24,7 @@ from metasched import UsageError
 aten = torch.ops.aten
 
 Layout = tuple[Sequence[int], Sequence[int]] | None
-"""An output's shape and strides. None where they depend on values."""
+"""An output's shape and strides. None where only the kernels can tell."""
 Core = Callable[[Sequence[Any], Sequence[Layout]], Sequence[Any]]
 
 _WITH_EFFECTS, _CHECK = torch.ops.higher_order.with_effects, aten._linalg_check_errors.default
@@ -68,10 +69,12 @@ class Split:
         """It takes a `Core`, and then the graph's inputs."""
 
     def _is_size(self, value: Any) -> bool:
-        """Whether it is an integer that follows from the inputs' sizes."""
+        """Whether it is an integer that follows from the inputs' sizes, by way of no float."""
         if not isinstance(value, torch.SymInt):
             return isinstance(value, int)
-        return bool(value.node.expr.free_symbols <= self._symbols.keys())
+        expression = value.node.expr
+        is_whole = all(x.is_integer for x in sympy.preorder_traversal(expression))
+        return bool(is_whole and expression.free_symbols <= self._symbols.keys())
 
     def _results(self, nodes: Sequence[Node], seen: set[Node]) -> Iterator[Node]:
         """The tensors that the core has to give, for PyTorch to make `nodes` of."""
@@ -95,12 +98,14 @@ class Split:
         inner.symbols.update(_bindings(list(tensors.values())))
         sizes = [x.meta["val"] for x in nodes if isinstance(x.meta.get("val"), torch.SymInt)]
         wanted = {s for size in sizes if self._is_size(size) for s in size.node.expr.free_symbols}
-        for symbol in sorted(wanted - inner.symbols.keys(), key=str):
-            inner.symbols[symbol] = self._take_size(symbol), 0
+        lacking = sorted(wanted - inner.symbols.keys(), key=str)
+        for symbol, (carrier, sign) in [(each, self._take_size(each)) for each in lacking]:
+            length = inner.graph.call_function(aten.sym_size.int, (carrier, 0))
+            inner.symbols[symbol] = inner.graph.call_function(operator.mul, (length, sign)), None
         for node in nodes:
             value = node.meta.get("val")
             if node in tensors:
-                inner.made[node] = inner.permuted(tensors[node], _inverse(_order(value)))
+                inner.made[node] = inner.permuted(tensors[node], inverse(_order(value)))
             elif self._is_size(value):
                 inner.made[node] = inner.size(value)
             elif node.op == "placeholder":
@@ -122,16 +127,15 @@ class Split:
             )
         return self._take(value, passed, self._given.index(node) if node in self._given else None)
 
-    def _take_size(self, symbol: Any) -> Node:
-        """A size that none of the core's tensors has is passed as that of an empty one."""
+    def _take_size(self, symbol: Any) -> tuple[Node, int]:
+        """A size that none of the core's tensors has is that of an empty one, times a sign."""
         holder, axis = self._symbols[symbol]
         size = holder.meta["val"] if axis is None else holder.meta["val"].shape[axis]
-        if (size.node.hint or 0) < 0:
-            raise UsageError("one of its inputs is a negative integer that varies.")
+        sign = -1 if (size.node.hint or 0) < 0 else 1
         with torch._guards.detect_fake_mode([x.meta["val"] for x in self._given]):
-            value = torch.empty((size, 0), device="cpu")
-        passed = self._outer.graph.call_function(_empty, (self._size(size),))
-        return self._take(value, passed, None)
+            value = torch.empty((size * sign, 0), device="cpu")
+        passed = self._outer.graph.call_function(_empty, (self._size(size * sign),))
+        return self._take(value, passed, None), sign
 
     def _take(self, value: Any, passed: Node, position: int | None) -> Node:
         node = self._inner.graph.placeholder(f"input{len(self._passed)}")
@@ -289,7 +293,7 @@ def _order(value: Any) -> list[int] | None:
     return order if is_dense and long != sorted(long) else None
 
 
-def _inverse(order: Sequence[int] | None) -> list[int] | None:
+def inverse(order: Sequence[int] | None) -> list[int] | None:
     return None if order is None else sorted(range(len(order)), key=order.__getitem__)
 
 
@@ -303,5 +307,5 @@ def _resolved(x: Any) -> Any:
 
 def _empty(size: int) -> Any:
     if size < 0:
-        raise UsageError("an integer that it takes is negative.")
+        raise UsageError("an integer that it takes has changed its sign.")
     return torch.empty((size, 0), device="cpu")

@@ -19,7 +19,7 @@ from metasched.backends import FallbackNode
 from metasched.commands import progress_display
 from metasched_runtime.tensors import as_tensor
 
-from .boundary import Layout, Output, Split, computes
+from .boundary import Layout, Output, Split, computes, inverse
 from .builds import Note, Recipe, kernel_for
 from .callers import Ledger
 from .freezing import Frozen
@@ -132,7 +132,7 @@ class CompiledGraph:
         if isinstance(build, str):
             raise _Declined(build)
         passed, outputs = [inputs[n].contiguous() for n in build.passed], self._split.outputs
-        if build.report.fallbacks:
+        if build.report.fallbacks or None in layouts:
             results = list(map(_adopted, outputs, layouts, build.kernel.run(passed)))
         else:
             results = _filled(build.kernel, passed, outputs, layouts)
@@ -269,7 +269,7 @@ def _adopted(output: Output, layout: Layout, array: Any) -> Any:
     """A copy, since a framework's part may give a view."""
     value = as_tensor(array).reshape(array.shape)
     if layout is None:
-        return value.clone()
+        return (value.permute(inverse(output.order)) if output.order else value).clone()
     result = _allocated(output, layout)
     _in_memory_order(output, result).copy_(value)
     return result

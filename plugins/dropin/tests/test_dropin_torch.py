@@ -98,7 +98,7 @@ def test_graph_breaks_dynamic_shapes_and_updates():
 
     fast, ours, theirs = compiled(function, dynamic=True), torch.zeros(32), torch.zeros(32)
     with torch.no_grad():
-        for rows, count in ((9, 4), (70, 1000), (3, 2)):
+        for rows, count in ((9, -4), (70, -1000), (3, -2)):
             x = torch.randn(rows, 32)
             assert_close(fast(x, ours, count), function(x, theirs, count), atol=1e-3)
     assert_close(ours, theirs)

@@ -11,7 +11,7 @@ from .table import Operand, converts, filled, typed
 
 _EMPTY = "_efficientzerotensor empty empty_strided empty_permuted"
 _EMPTY += " prims.empty prims.empty_strided prims.empty_permuted"
-_EMPTY_LIKE, _NEW_EMPTY = "_efficientzerotensor empty_like", "new_empty new_empty_strided"
+_EMPTY_LIKE, _NEW_EMPTY = "empty_like", "new_empty new_empty_strided"
 UNINITIALISED = {
     name if "." in name else f"aten.{name}"
     for name in f"{_EMPTY} {_EMPTY_LIKE} {_NEW_EMPTY}".split()

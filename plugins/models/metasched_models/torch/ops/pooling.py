@@ -209,17 +209,17 @@ def _max_pool_alone(rank: int, x: Node, *sliding: Any) -> Node:
     return _max_pool(rank, x, *sliding)[0]
 
 
-for _rank in (1, 2, 3):
-    for _names, _converter in {
-        "max_pool{}d": _max_pool_alone,
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_gradient,
-        "adaptive_max_pool{}d": _adaptive_max_pool,
-        "adaptive_max_pool{}d_backward": _adaptive_max_pool_gradient,
-        "avg_pool{}d": _average_pool,
-        "avg_pool{}d_backward": _average_pool_gradient,
-        "adaptive_avg_pool{}d": _adaptive_average_pool,
-        "_adaptive_avg_pool{}d": _adaptive_average_pool,
-        "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_gradient,
-    }.items():
-        converts(_names.format(_rank))(partial(_converter, _rank))
+_BY_RANK: dict[str, Callable[..., Any]] = {
+    "max_pool{}d": _max_pool_alone,
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_gradient,
+    "adaptive_max_pool{}d": _adaptive_max_pool,
+    "adaptive_max_pool{}d_backward": _adaptive_max_pool_gradient,
+    "avg_pool{}d": _average_pool,
+    "avg_pool{}d_backward": _average_pool_gradient,
+    "adaptive_avg_pool{}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{}d": _adaptive_average_pool,
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_gradient,
+}
+for _rank, (_name, _converter) in itertools.product((1, 2, 3), _BY_RANK.items()):
+    converts(_name.format(_rank))(partial(_converter, _rank))

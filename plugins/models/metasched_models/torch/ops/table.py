@@ -30,9 +30,11 @@ Tensor = Any
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 DEFINITIONS: dict[str, Callable[..., Any]] = {}
 
-_SETTLED = ("device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory")
+_SETTLED = (
+    *("device", "dtype", "implicit", "layout", "memory_format", "non_blocking", "output_dtype"),
+    *("pin_memory", "requires_grad", "sparse_grad"),
+)
 """Keywords that the result's type already reflects, or that change no value."""
-_SETTLED += ("implicit", "output_dtype", "requires_grad", "sparse_grad")
 
 _signature = functools.cache(inspect.signature)
 
