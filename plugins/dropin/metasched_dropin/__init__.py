@@ -7,7 +7,8 @@ content        what a model's files held when it was opened; `onnx_source` keeps
 patching       `patch_onnxruntime`
 onnx_backend   the standard's interface, on top of a session
 dynamo         the back end of `torch.compile`
-weights        noticing that a parameter has changed
+graphs         one of its graphs; boundary, freezing and callers serve that
+report         `explain`
 builds         what all of them share: a model's artifact, from the cache or newly built
 cache          the folders that hold those
 forks          what a fork during a build leaves behind

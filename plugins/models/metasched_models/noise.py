@@ -45,6 +45,18 @@ class Rounding:
                 allowed = max(allowed, min(_MARGIN * moved, most))
         return allowed if error > allowed else None
 
+    def explains_framework(self, name: str, value: Array) -> bool:
+        """For a single operator, whose framework may be accurate only in absolute terms."""
+        graph, precise = [self._graph[name]], self.precise[name]
+        runs = (
+            _perturbed(graph, self._inputs, seed, drifts=True, is_coarse=True)[0]
+            for seed in range(_RUNS)
+        )
+        error = distance(value, precise)
+        return error <= floor(value, self._tolerance) or any(
+            error <= _MARGIN * distance(moved, precise) for moved in runs
+        )
+
     def _moved(self, seed: int, drifts: bool) -> Mapping[str, float]:
         if (seed, drifts) not in self._runs:
             values = _perturbed(list(self._graph.values()), self._inputs, seed, drifts=drifts)
@@ -78,7 +90,12 @@ def _precise(outputs: Sequence[Node], inputs: Mapping[str, Array]) -> list[Array
 
 
 def _perturbed(
-    outputs: Sequence[Node], inputs: Mapping[str, Array], seed: int, *, drifts: bool
+    outputs: Sequence[Node],
+    inputs: Mapping[str, Array],
+    seed: int,
+    *,
+    drifts: bool,
+    is_coarse: bool = False,
 ) -> list[Array]:
     """As some other right program might compute them. With `drifts`, its long sums are naive."""
     rng = np.random.default_rng(seed)
@@ -91,6 +108,8 @@ def _perturbed(
         wide = value.astype("float64")
         if drifts and (share := _drift(node)):
             error = error + share * np.abs(wide)
+        if is_coarse:
+            error = error + liberties.coarseness(node)
         signs = rng.integers(2, size=value.shape, dtype="int8") * 2 - 1
         return np.where(np.isfinite(error), wide + signs * error, wide).astype(node.dtype)
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import shape_inference
 
-from metasched import UsageError
+from metasched import MetaschedError, UsageError
 from metasched.backends import Argument, ModelOptions, Program
 from metasched_runtime.sizes import Extent, Size, names_in, value_of
 
@@ -25,23 +25,23 @@ from .constraints import Constraints
 from .examples import drawn_input
 from .graph import Conv, Dequantise, Generated, Input, MatMul, Node, Reshape, Shape, View, node
 from .importer import (
-    COMPUTED_TYPES,
     Importer,
-    Refusal,
     Scope,
     describe,
     first_scope,
     needed_nodes,
     reads,
 )
+from .onnx_branches import in_branches
 from .onnx_file import OnnxFile
 from .onnx_probe import Probe
-from .partition import PRODUCTS_AN_ELEMENT, Divisible, in_parts
+from .partition import PRODUCTS_AN_ELEMENT, Assembly, Divisible, Pieces, Step, in_parts, surveyed
 from .pipeline import to_program
 from .reference import type_of
 from .segments import Segment, Unit
-from .shapes import choose_shapes, dimension_names, with_extents
-from .source import DeclaredInput, Source
+from .shapes import choose_shapes, dimension_names, own_ranges, with_extents
+from .source import COMPUTED_TYPES, DeclaredInput, Refusal, Source
+from .verdicts import Misread
 
 _USUAL_RANGE = (16, 256)
 _BATCH_RANGE = (1, 4)
@@ -50,10 +50,31 @@ _COUNTING = "Compress ConstantOfShape Loop NonMaxSuppression NonZero Range Slice
 
 
 def read(source: OnnxFile, options: ModelOptions) -> Program:
+    source.operators = options.operators
+    while True:
+        try:
+            return _read(source, options)
+        except Misread as error:
+            if source.misread.keys() >= error.nodes.keys():
+                raise
+            source.misread = {**source.misread, **error.nodes}
+
+
+def _read(source: OnnxFile, options: ModelOptions) -> Program:
     try:
         return to_program(source, options)
     except Refusal as refusal:
-        return in_parts(lambda: OnnxParts(source, options), refusal, options)
+        inputs = _merged(choose_shapes(source, options))
+        least = dict.fromkeys(dimension_names(source, inputs), 1)
+        branched = in_branches(source, options, [a.at(least) for a in inputs], _steps)
+        return branched or in_parts(lambda: OnnxParts(source, options), refusal, options)
+
+
+def _steps(
+    branch: OnnxFile, options: ModelOptions, refusal: MetaschedError, pieces: Pieces
+) -> list[Step]:
+    model = surveyed(lambda: OnnxParts(branch, options), refusal, options)
+    return Assembly(model, options, pieces).steps()
 
 
 class OnnxParts(Divisible):
@@ -67,7 +88,7 @@ class OnnxParts(Divisible):
             raise UsageError("an output is an input or a weight.")
         inputs = _merged(choose_shapes(source, options))
         names = dimension_names(source, inputs)
-        self.ranges = _usual_ranges(inputs) | dict(options.ranges)
+        self.ranges = _usual_ranges(inputs) | dict(own_ranges(source, options.ranges))
         self._sizes, self._probe = self._first_probe(inputs, options)
         self._known = Constraints(names)
         self._known.has_learnt = True

@@ -5,11 +5,11 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
+from .. import halves
 from ..graph import Node, Unsupported, constant
 from ..tensors import apply, broadcast, cast, widened
-from .table import CONVERTERS, converts, known
+from .table import CONVERTERS, converts, element_type, known
 
 _SAME_NAME = (
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Equal Erf Exp Floor IsNaN "
@@ -48,11 +48,11 @@ CONVERTERS |= {
 
 @converts("Cast")
 def cast_to(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    return cast(x, _supported(to))
+    return halves.as_asked(x, _supported(to))
 
 
-def _supported(element_type: int) -> str:
-    dtype = helper.tensor_dtype_to_np_dtype(element_type)
+def _supported(code: int) -> str:
+    dtype = element_type(code)
     if (dtype.kind not in "biuf" and dtype.name != "bfloat16") or "float8" in dtype.name:
         raise Unsupported(f"the type {dtype.name} is not supported")
     return dtype.name
@@ -69,7 +69,7 @@ def bit_cast(x: Node, *, to: int) -> Node:
 
 @converts("CastLike")
 def cast_like(x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return cast(x, like.dtype)
+    return halves.as_asked(x, like.dtype)
 
 
 @converts("Dropout")
@@ -118,6 +118,7 @@ def sign(x: Node) -> Node:
 
 @converts("IsInf")
 def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    x = halves.rounded(x)
     low, high = -np.inf if detect_negative else np.nan, np.inf if detect_positive else np.nan
     return apply("or", apply("equal", x, low), apply("equal", x, high))
 
