@@ -12,11 +12,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from metasched import Kernel, UsageError
 from metasched.backends import FallbackNode
 from metasched.commands import progress_display
+from metasched_runtime.dlpack import as_array
 from metasched_runtime.tensors import as_tensor
 
 from .boundary import Layout, Output, Split, computes, inverse
@@ -229,10 +231,8 @@ def _identity(core: Any) -> object:
 
 
 def _digest(tensor: Any) -> str:
-    content = tensor.detach().reshape(-1).contiguous()
-    return hashlib.sha256(
-        content.as_strided([len(content)], [1]).view(torch.uint8).numpy()
-    ).hexdigest()
+    content = np.ascontiguousarray(as_array(tensor.resolve_conj().resolve_neg()))
+    return hashlib.sha256(content.reshape(-1).view(np.uint8).data).hexdigest()
 
 
 def _as_given(x: Any) -> Any:

@@ -335,3 +335,17 @@ def test_the_cache_follows_the_aten_graph_and_nothing_needs_onnx():
         subprocess.check_output([sys.executable, "-c", PROGRAM, n], text=True) for n in "252"
     ]
     assert outputs == ["256.0 0 1 False True\n", "640.0 0 1 False True\n", "256.0 0 1 True False\n"]
+
+
+@torch.no_grad()
+def test_an_artifact_is_explained(tmp_path):
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).cummax(0).values
+
+    metasched.build(Net(128, 128), example_inputs=(torch.randn(100, 128),), output=tmp_path)
+    (graph,) = metasched.explain(metasched.load(tmp_path)).graphs
+    assert graph.tasks == ["matmul+add 100x128 k=128"]
+    assert [x.op_type for x in graph.fallbacks] == ["aten.cummax.default"]
+    with pytest.raises(metasched.UsageError, match="not a Net"):
+        metasched.explain(Net(1, 1))

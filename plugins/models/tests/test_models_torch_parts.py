@@ -23,6 +23,8 @@ def test_a_module_with_example_inputs_gives_tensors_and_is_left_unchanged(tmp_pa
     assert net.calls == 0
     torch.testing.assert_close(model(x), net(x).detach())
     assert not torch.is_tensor(model(x.numpy()))
+    with pytest.raises(metasched.UsageError, match="computes no gradients"):
+        model(x.clone().requires_grad_())
     with pytest.raises(metasched.UsageError, match="example_inputs"):
         built(net, tmp_path)
 
