@@ -1,12 +1,11 @@
-"""`InferenceSession` against ONNX Runtime's, and `torch.compile` against eager and Inductor.
+"""`InferenceSession` against ONNX Runtime's.
 
     python benchmarks/drop_in.py [CASE...] [--time 120] [--work DIR]
 
-Each case starts from an empty store and cache. `torch.compile` gets half the time. 0 only builds.
+Each case starts from an empty store and cache. A time of 0 only builds.
 """
 
 import argparse
-import copy
 import os
 import statistics
 import sys
@@ -18,16 +17,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 
 import metasched
 import timing
 from metasched_runtime import host
-from model_zoo import MODELS
 from whole_programs import PROGRAMS
 
-MEAN, LEAST, COMPILED = 1.1, 1.0, 1.2
-MODULES = ("distilbert", "vit", "resnet-50")
+MEAN, LEAST = 1.1, 1.0
 
 
 def session_ratio(name: str, seconds: float, work: Path) -> float:
@@ -62,30 +58,6 @@ def session_ratio(name: str, seconds: float, work: Path) -> float:
     return other / own
 
 
-@torch.no_grad()
-def compile_ratio(name: str, seconds: float) -> float:
-    entry = MODELS[name]
-    module, inputs = (
-        entry.module(),
-        list(map(torch.from_numpy, entry.arrays().values())),
-    )
-    torch.compiler.reset()
-    ours = torch.compile(
-        module, backend="metasched", options={"time": seconds or None, "freeze": True}
-    )
-    with torch._inductor.config.patch(freezing=True):
-        inductor = torch.compile(copy.deepcopy(module))
-        runs = [partial(each, *inputs) for each in (ours, module, inductor)]
-        expected = module(*inputs).numpy()
-        for run in runs:
-            np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-4 * np.ptp(expected))
-        own, *others = timing.race(runs, 5)
-    assert not (report := metasched.explain(ours)).framework_calls, report
-    cells = " | ".join(f"{1e3 * each:.1f}" for each in (*others, own))
-    print(f"| {name} (eager, Inductor, metasched) | {cells} | {min(others) / own:.2f} |")
-    return min(others) / own
-
-
 def overhead_ratio() -> float:
     text = '<ir_version: 10, opset_import: ["": 17]> f (float[n] x) => (float[n] y) { y = Relu(x) }'
     model, feed = onnx.parser.parse_model(text).SerializeToString(), {"x": np.ones(4, "f")}
@@ -96,7 +68,7 @@ def overhead_ratio() -> float:
 
 
 def main() -> None:
-    names = ["overhead", *PROGRAMS, *MODULES]
+    names = ["overhead", *PROGRAMS]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--time", type=float, default=120, help="seconds of tuning for each")
@@ -111,10 +83,8 @@ def main() -> None:
             if name in PROGRAMS:
                 ratios[name] = session_ratio(name, options.time, options.work or Path(folder))
             else:
-                ratios[name] = (
-                    compile_ratio(name, options.time / 2) if name in MODULES else overhead_ratio()
-                )
-    short = [x for x, ratio in ratios.items() if ratio < (COMPILED if x in MODULES else LEAST)]
+                ratios[name] = overhead_ratio()
+    short = [x for x, ratio in ratios.items() if ratio < LEAST]
     if sessions := [ratios[name] for name in PROGRAMS if name in ratios]:
         print(
             f"Geometric mean of the sessions: {(mean := statistics.geometric_mean(sessions)):.2f}"

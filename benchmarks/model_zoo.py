@@ -39,9 +39,12 @@ class Entry:
     def module(self) -> torch.nn.Module:
         if self.checkpoint is None:
             return _FirstOutput(_random_mobilenet(), self.inputs).eval()
-        kind = (
-            transformers.AutoModel if self.is_text else transformers.AutoModelForImageClassification
-        )
+        if self.checkpoint.startswith("timm/"):
+            import timm
+
+            return timm.create_model(f"hf_hub:{self.checkpoint}", pretrained=True).eval()
+        has_head = not self.is_text and "dinov2" not in self.checkpoint
+        kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
         model = kind.from_pretrained(self.checkpoint)
         model.config.use_cache = False
         return _FirstOutput(model, self.inputs).eval()
@@ -79,6 +82,8 @@ MODELS = {
     "roberta": Entry("FacebookAI/roberta-base", _TEXT[:2]),
     "distilgpt2": Entry("distilbert/distilgpt2", _TEXT[:2]),
     "vit": Entry("google/vit-base-patch16-224", ("pixel_values",)),
+    "dinov2": Entry("facebook/dinov2-small", ("pixel_values",)),
+    "resnet-18": Entry("timm/resnet18.a1_in1k", ("pixel_values",)),
 }
 
 
