@@ -81,7 +81,9 @@ def call(name: str, ours: dict, theirs: dict) -> float:
 
 
 def wait(name: str) -> float:
-    (first, second), (their_first, their_second) = (apart(_waits, name, x, 2) for x in BACKENDS[::2])
+    (first, second), (their_first, their_second) = (
+        apart(_waits, name, x, 2) for x in BACKENDS[::2]
+    )
     (again,), (their_again,) = (apart(_waits, name, x, 1) for x in BACKENDS[::2])
     row(name, their_first, first, their_second, second, their_again, again)
     return min(their_first / first / 2, their_second / second / 2, their_again / again)
@@ -107,7 +109,9 @@ def generate(name: str) -> float:
     assert GENERATORS[name][1] != "float32" or own["tokens"] == eager["tokens"]
     ratio = own["rate"] / max(eager["rate"], inductor["rate"])
     waits = inductor["wait"], own["wait"]
-    row(name, eager["rate"], inductor["rate"], own["rate"], ratio, own["rss"] / eager["rss"], *waits)
+    row(
+        name, eager["rate"], inductor["rate"], own["rate"], ratio, own["rss"] / eager["rss"], *waits
+    )
     return ratio
 
 
@@ -154,7 +158,9 @@ def _trainer(module, inputs):
     def step() -> float:
         optimiser.zero_grad()
         scores = module(*inputs)
-        loss = torch.nn.functional.cross_entropy(scores[:, 0] if scores.ndim > 2 else scores, labels)
+        loss = torch.nn.functional.cross_entropy(
+            scores[:, 0] if scores.ndim > 2 else scores, labels
+        )
         loss.backward()
         optimiser.step()
         return loss.item()

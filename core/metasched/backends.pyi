@@ -8,6 +8,7 @@ from .ir.arithmetic import resized as resized
 from .ir.arithmetic import with_ends_hidden as with_ends_hidden
 from .ir.arithmetic import without_barriers as without_barriers
 from .ir.exprs import is_barrier as is_barrier
+from .ir.linkage import Compiled as Compiled
 from .ir.linkage import Entry as Entry
 from .ir.linkage import Place as Place
 from .ir.linkage import Step as Step

@@ -11,6 +11,7 @@ from .cli.options import output as output
 from .cli.options import plugin as plugin
 from .cli.options import print_json as print_json
 from .cli.options import print_result as print_result
+from .cli.options import running_workers as running_workers
 from .cli.options import seed as seed
 from .cli.options import shared as shared
 from .cli.options import start_workers as start_workers

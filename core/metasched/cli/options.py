@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -191,6 +192,14 @@ def discover(
     from metasched.plugins.registry import Registry
 
     return Registry.discover(disabled, files)
+
+
+def running_workers(linger_s: float = 0.0) -> AbstractContextManager[object]:
+    """Keeps the process that starts workers. Enter it early, since that process imports TVM.
+
+    A job that begins within `linger_s` after it is left need not wait for that again.
+    """
+    return ForkServer.shared(linger_s)
 
 
 def start_workers() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from metasched.driver.export import export
+from metasched.driver.export import TIMING_SECONDS, export
 from metasched.driver.fallbacks import Source
 from metasched.driver.records import Records
 from metasched.driver.session import open_session
@@ -48,9 +48,13 @@ def build(
     db: PathLike | None = None,
     cluster: str | None = None,
     allow_unencrypted: bool = False,
+    timing_s: float = TIMING_SECONDS,
     **settings: Unpack[Settings],
 ) -> BuildResult:
-    """Export with no search: the best record, or else the space's defaults. It is still checked."""
+    """Export with no search: the best record, or else the space's defaults. It is still checked.
+
+    A model is also timed, for `timing_s` seconds.
+    """
     require_writable(Path(output))
     address = ClusterAddress.of(cluster, allow_unencrypted)
     with (
@@ -59,7 +63,7 @@ def build(
     ):
         workloads = [task.workload for task in session.program.tasks]
         records = [Records.stored(store, each, session.target) for each in workloads]
-        exported = export(session, records, Path(output))
+        exported = export(session, records, Path(output), timing_s=timing_s)
         traces = [kernel.candidate.trace for kernel in exported.kernels]
         return BuildResult(
             artifact=Path(output),

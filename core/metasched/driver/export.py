@@ -22,6 +22,7 @@ from metasched.link.folder import write
 from metasched.link.linker import Linked
 from metasched.measure.bench import Bench, time_limit
 from metasched.measure.measurer import Measurer
+from metasched.search.proposer import draw_defaults
 from metasched_runtime.artifact import Artifact
 from metasched_runtime.parts import PLAN
 from metasched_runtime.signature import Signature
@@ -55,20 +56,23 @@ def export(
     records: Sequence[Records],
     output: Path | None,
     measurer: Measurer | None = None,
+    timing_s: float = TIMING_SECONDS,
 ) -> Exported:
     """`records` has each task's. A kernel that is suspected of a failure gives way to the next.
 
     With no `output`, it does only what it takes to know the latency.
     """
     tasks, warnings = session.program.tasks, list[str]()
-    options = [fallbacks(session, t.workload, records[n], warnings) for n, t in enumerate(tasks)]
+    proposers = [session.proposer(task.workload) for task in tasks]
+    draw_defaults([p for p, own in zip(proposers, records, strict=True) if not own.best])
+    options = [fallbacks(p, own, warnings) for p, own in zip(proposers, records, strict=True)]
     kernels = [next(option) for option in options]
     if output is None and session.linker.is_one_kernel:
         return _summary(session, kernels, None, warnings)
     for n, kernel in agreeing_kernels(session, records, kernels, measurer, warnings).items():
         options[n], kernels[n] = itertools.chain([kernels[n]], options[n]), kernel
 
-    while isinstance(linked := _link(session, kernels, measurer, warnings), Failure):
+    while isinstance(linked := _link(session, kernels, measurer, timing_s, warnings), Failure):
         for n in _suspects(session, kernels, linked):
             name = tasks[n].workload.name
             warnings.append(f"passed over the {kernels[n].source} of {name}: {linked}")
@@ -78,6 +82,7 @@ def export(
                 study.revise([Trial(kernels[n].candidate, linked)])
             kernels[n] = next(options[n])
 
+    session.bench.remember([(t.workload, k.candidate) for t, k in zip(tasks, kernels, strict=True)])
     exported = _summary(session, kernels, linked, warnings)
     if output is not None:
         _write(session, linked, exported, output)
@@ -91,13 +96,15 @@ def schedules_of(artifact: Artifact) -> list[tuple[Workload, Trace]]:
 
 
 def _link(
-    session: Session, kernels: Sequence[Fallback], measurer: Measurer | None, warnings: list[str]
+    session: Session,
+    kernels: Sequence[Fallback],
+    measurer: Measurer | None,
+    seconds: float,
+    warnings: list[str],
 ) -> Linked | Failure:
     winners = [kernel.candidate for kernel in kernels]
     timer = None if session.executor.is_remote else measurer  # That machine has its own.
-    linked: Linked | Failure = session.with_linker(
-        methodcaller("link", winners, TIMING_SECONDS, timer)
-    )
+    linked: Linked | Failure = session.with_linker(methodcaller("link", winners, seconds, timer))
     if not isinstance(linked, Failure):
         try:
             warnings += session.linker.review(linked)

@@ -10,6 +10,7 @@ from metasched.driver.session import Session
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
 from metasched.language.trial import UNTUNED, Candidate, Failure
+from metasched.search.proposer import Proposer
 from metasched.store.store import Store
 from metasched.workers.deadline import Deadline
 
@@ -26,11 +27,9 @@ class Fallback:
     """Only a record has one."""
 
 
-def fallbacks(
-    session: Session, workload: Workload, records: Records, warnings: list[str]
-) -> Iterator[Fallback]:
+def fallbacks(proposer: Proposer, records: Records, warnings: list[str]) -> Iterator[Fallback]:
     """The best first."""
-    proposer = session.proposer(workload)
+    workload = proposer.workload
     for record in records.best[:TRIED]:
         if candidate := records.verified(record, proposer):
             yield Fallback("records", candidate, record.latency)
@@ -55,4 +54,5 @@ def _identity(outcome: Candidate | Failure) -> object:
 
 def best_kernel(session: Session, store: Store, workload: Workload) -> Fallback:
     """The kernel that `build` would try first for this task. It is not yet compiled or checked."""
-    return next(fallbacks(session, workload, Records.stored(store, workload, session.target), []))
+    records = Records.stored(store, workload, session.target)
+    return next(fallbacks(session.proposer(workload), records, []))

@@ -64,7 +64,7 @@ class Finalizer:
 
     def _default(self, task: int) -> Candidate:
         workload = self._session.program.tasks[task].workload
-        return next(fallbacks(self._session, workload, Records(), [])).candidate
+        return next(fallbacks(self._session.proposer(workload), Records(), [])).candidate
 
     def _latency(self, task: Task, kernel: Fallback) -> float:
         """For the one that took the place of finalists that all failed their export."""

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -24,6 +25,7 @@ from metasched.link.operator import OperatorLinker
 from metasched.measure.bench import Bench, time_limit
 from metasched.measure.builder import Builder
 from metasched.measure.cluster import Cluster, ClusterAddress, WorkerSpec
+from metasched.measure.kernel_cache import KernelCache
 from metasched.plugins.registry import Registry
 from metasched.search.proposer import Proposer
 from metasched.space.default import default_space
@@ -145,7 +147,9 @@ def open_session(
         if settings.get("space") is None:
             dtypes = {x.dtype for task in program.tasks for x in task.workload.arguments}
             space = default_space(space.target, registry, dtypes)
-        bench = Bench(server, builder, is_for_model=program.model is not None, host=registry.host)
+        folder, is_model = settings.get("kernel_cache"), program.model is not None
+        cache = KernelCache(Path(folder), repr(versions(registry))) if folder else None
+        bench = Bench(server, builder, is_for_model=is_model, host=registry.host, cache=cache)
         stack.callback(bench.close)
         if remote:
             remote.attach(bench)

@@ -44,6 +44,8 @@ class Settings(TypedDict, total=False):
     """With `bf16`, a model's contractions take bfloat16 operands. By default `fp32`."""
     weights: Weights | None
     """With `int8` or `int4`, the weights of a model's matmuls are rounded to that, by block."""
+    kernel_cache: PathLike | None
+    """A folder in which a model's checked kernels are kept, for later builds of any model."""
     plugins: Iterable[PathLike]
     """Python files to load as plugins. With no `space`, their rules join the default one."""
     disable_plugins: Iterable[str]

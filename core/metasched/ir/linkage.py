@@ -5,7 +5,8 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -15,6 +16,25 @@ from metasched_runtime.sizes import Extent, maximum, value_of
 
 ALIGNMENT = 256
 """Of every weight and intermediate value. It suits cache lines and a GPU's fragments alike."""
+
+
+class Compiled(Protocol):
+    """One of a model's kernels. A back end links it from whichever of these forms suits it."""
+
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def files(self) -> Mapping[str, Path]:
+        """What `Backend.build` wrote for it, where `Staged.is_trusting` held."""
+
+    @property
+    def module(self) -> Any:
+        """As `Staged.module`."""
+
+    @property
+    def lowerings(self) -> tuple[Any, ...]:
+        """As `Staged.lowerings`."""
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,8 @@ class Variant:
     """If not, it only checks another variant's calls on other sizes. Such variants come last."""
     part: int | None = None
     """Where the framework runs some of the model: which of the compiled parts this is."""
+    parameters: frozenset[str] = frozenset()
+    """The inputs that are weights. All examples share them, and the check does not copy them."""
 
     @property
     def signature(self) -> Signature:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from metasched.link import packing
 from metasched.link.linker import Linked, Linker
 from metasched.measure import probes, whole
 from metasched.measure.bench import COMPILING
+from metasched.measure.builder import Builder
 from metasched.measure.measurer import LocalMeasurer, Measurer
 from metasched.measure.model_bench import ModelBench
 from metasched.measure.weights import PACKED_BYTES_A_SECOND
@@ -55,7 +56,7 @@ class ModelLinker(ModelBench, Linker):
         return failed or [n for n, error in enumerate(errors) if error > max(errors) / 2]
 
     def duration(self, latency: float, seconds: float) -> float:
-        compiling = 1.5 * sum(map(self._bench.compile_seconds, self._workloads))
+        compiling = sum(map(self._bench.compile_seconds, self._workloads))
         copying = 5 * self.weight_bytes / PACKED_BYTES_A_SECOND
         return 2 + compiling + copying + seconds + 10 * latency
 
@@ -80,9 +81,17 @@ class ModelLinker(ModelBench, Linker):
         )
         if isinstance(entries, Failure):
             return entries
-        jobs = [partial(packing.link, b, work, entries, bench.new_folder()) for b in bench.builders]
+
+        def job(builder: Builder) -> Callable[[], dict[str, Path]]:
+            is_checker = builder == bench.checker
+            own = [
+                packing.Kernel(builder, *item, built, None if is_checker else bench.new_folder())
+                for item, built in zip(work, kernels, strict=True)
+            ]
+            return partial(packing.link, builder, own, entries, bench.new_folder())
+
         limits = Limits(COMPILING.seconds * (1 + len(work)), 4 * COMPILING.memory, "compile")
-        libraries = all_or_failure(bench.workers.map(jobs, limits))
+        libraries = all_or_failure(bench.workers.map(list(map(job, bench.builders)), limits))
         if isinstance(libraries, Failure):
             return libraries
         return [files | {WEIGHTS: weights} for files in libraries]

@@ -22,6 +22,7 @@ from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Failure, all_or_failure
 from metasched.measure import jobs
 from metasched.measure.builder import Builder, Built
+from metasched.measure.kernel_cache import KernelCache
 from metasched.measure.reference import STYLES, Case, make_cases
 from metasched.measure.weights import WeightFiles
 from metasched.plugins.backend import Backend
@@ -59,10 +60,12 @@ class Bench(Executor["Bench"]):
         *,
         is_for_model: bool = False,
         host: Backend | None = None,
+        cache: KernelCache | None = None,
     ) -> None:
         """`host` is the back end for this machine's processor, which computes expected outputs."""
         self.builder = builder
         self.is_for_model = is_for_model
+        self._cache = cache
         self._host = host or Registry.discover().host
         self.cores = self._host.cores()
         self.compilers = min(self.cores, MAX_WORKERS)
@@ -127,12 +130,26 @@ class Bench(Executor["Bench"]):
     def build_once(self, work: Sequence[tuple[Workload, Candidate]]) -> list[Built | Failure]:
         """Kernels that run here, which are kept for the rest of the run."""
         keys = [(workload.key, candidate.packed_trace) for workload, candidate in work]
-        if new := {key: item for key, item in zip(keys, work, strict=True) if key not in self.kept}:
+        new = {key: item for key, item in zip(keys, work, strict=True) if key not in self.kept}
+        for key, item in list(new.items()):
+            if self._cache and (
+                built := self._cache.get(*item, self.checker.target, self.new_folder())
+            ):
+                self.kept[key] = built
+                del new[key]
+        if new:
             if len(new) > 1:
                 _log.info("compiling %d kernels", len(new))
             builds = self.build(list(new.values()), Deadline(), self.checker)
             self.kept.update(zip(new, builds.values(), strict=True))
         return [self.kept[key] for key in keys]
+
+    def remember(self, work: Sequence[tuple[Workload, Candidate]]) -> None:
+        """Put what `build_once` made of them in the cache, now that they have passed a check."""
+        for workload, candidate in work:
+            built = self.kept.get((workload.key, candidate.packed_trace))
+            if self._cache and isinstance(built, Built):
+                self._cache.put(workload, candidate, self.checker.target, built)
 
     def note_compile(self, workload: Workload, seconds: float) -> None:
         mean = self._compile_seconds.get(workload.key, seconds)

@@ -23,7 +23,7 @@ def given(variant: Variant, example: int) -> Mapping[str, Array]:
 
 
 def _bare(variant: Variant, arguments: tuple[Argument, ...], calls: tuple[Call, ...]) -> Variant:
-    return Variant(arguments, calls, (), sizes=variant.sizes)
+    return Variant(arguments, calls, (), sizes=variant.sizes, parameters=variant.parameters)
 
 
 def _exposed(variant: Variant) -> Variant:

@@ -3,7 +3,7 @@
 import statistics
 import textwrap
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from metasched.measure.fence import misaligned, perturb_heap, poisoned
 from metasched.measure.timing import calls_for
 from metasched.plugins.backend import Executable
 from metasched_runtime.arrays import aligned
-from metasched_runtime.signature import Array
+from metasched_runtime.signature import Argument, Array
 
 _MIN_SAMPLES = 5
 _LABEL_WIDTH = 80
@@ -52,35 +52,35 @@ class Verdict:
 
 class _Entry:
     def __init__(self, variant: Variant, executable: Executable) -> None:
-        self._arguments = variant.arguments
+        self._arguments, self._parameters = variant.arguments, variant.parameters
         self._sizes = tuple(variant.sizes.values())
         self._executable = executable
         self._run = executable.prepare_for_check(())
 
     def __call__(self, inputs: Values) -> Values:
         """The outputs."""
-        values = self._values(inputs)
+        values = self._values(inputs, misaligned)
         self._run(*self._adapted(values))
         return self._outputs(values)
 
     def time(self, inputs: Values, seconds: float) -> tuple[float, Values]:
         """The median time of a call, and the outputs of the last."""
-        values = list(map(aligned, self._values(inputs)))
+        values = self._values(inputs, aligned)
         timer = self._executable.timer(self._run, self._adapted(values))
         calls, end = calls_for(timer(1)), time.perf_counter() + seconds
-        samples: list[float] = []
-        while len(samples) < _MIN_SAMPLES or time.perf_counter() < end:
+        samples, latest = [timer(calls) / calls], end + _MIN_SAMPLES * seconds
+        while (now := time.perf_counter()) < end or (len(samples) < _MIN_SAMPLES and now < latest):
             samples.append(timer(calls) / calls)
         timer(0)
         return statistics.median(samples), self._outputs(values)
 
-    def _values(self, inputs: Values) -> list[Array]:
-        return [
-            poisoned(misaligned(np.zeros(a.shape, a.dtype)), 0xFF)
-            if a.kind == "output"
-            else misaligned(inputs[a.name])
-            for a in self._arguments
-        ]
+    def _values(self, inputs: Values, copy: Callable[[Array], Array]) -> list[Array]:
+        def value(a: Argument) -> Array:
+            if a.kind == "output":
+                return poisoned(copy(np.zeros(a.shape, a.dtype)), 0xFF)
+            return inputs[a.name] if a.name in self._parameters else copy(inputs[a.name])
+
+        return list(map(value, self._arguments))
 
     def _adapted(self, values: list[Array]) -> list[object]:
         return [*self._sizes, *map(self._executable.adapt, values)]

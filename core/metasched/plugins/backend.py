@@ -18,7 +18,7 @@ from metasched_runtime.signature import Signature
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
 
-    from metasched.ir.linkage import Entry
+    from metasched.ir.linkage import Compiled, Entry
     from metasched.ir.staging import Staged
     from metasched.ir.workload import Workload
 
@@ -109,9 +109,9 @@ class Backend(ABC):
         """
 
     def link(
-        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+        self, kernels: Sequence[Compiled], entries: Sequence[Entry], target: Target, folder: Path
     ) -> None:
-        """For models: compile every kernel's `run`, and the entries that call them."""
+        """For models: join every kernel's `run`, and the entries that call them."""
         raise UsageError(f"the {self.name} back end builds operators, and not models.")
 
     def open_linked(

@@ -28,6 +28,7 @@ class Proposer:
     """Turns recipes into candidates for one workload, by running the rules in workers."""
 
     def __init__(self, space: Space, workload: Workload, target: Target, workers: Workers) -> None:
+        self.workload = workload
         self._task = space, workload, target
         self._explored = Explored()
         self._workers = workers
@@ -40,15 +41,7 @@ class Proposer:
         self, recipes: Sequence[Recipe], deadline: Deadline
     ) -> dict[int, Candidate | Failure]:
         """By position, the outcomes that were ready before the deadline."""
-        known = enumerate(map(self._explored.find, recipes))
-        outcomes: dict[int, Candidate | Failure] = {n: found for n, found in known if found}
-        new = [position for position in range(len(recipes)) if position not in outcomes]
-        jobs = [partial(_draw_pickled, self._pickled_task, recipes[position]) for position in new]
-        for number, drawn in self._workers.completed(jobs, SCHEDULING, deadline):
-            outcomes[new[number]] = drawn if isinstance(drawn, Failure) else drawn.candidate
-            if not isinstance(drawn, Failure) and drawn.distributions is not None:
-                self._explored.add(drawn.candidate, drawn.distributions)
-        return dict(sorted(outcomes.items()))
+        return _attempt([(self, recipe) for recipe in recipes], self._workers, deadline)
 
     def propose(self, recipes: Sequence[Recipe], deadline: Deadline) -> list[Candidate | None]:
         """A candidate for each recipe, or None. Why there was none is kept for the report."""
@@ -79,6 +72,27 @@ class Proposer:
         elif failure.cause != "rule" or failure.detail not in self._known_bugs:
             self._known_bugs.add(failure.detail)  # Meeting the same exception again is free.
             self._failures.append(failure)
+
+
+def draw_defaults(proposers: Sequence[Proposer]) -> None:
+    """On all cores at once. Each proposer then has its own at hand."""
+    if proposers:
+        _attempt([(each, Recipe()) for each in proposers], proposers[0]._workers, Deadline())
+
+
+def _attempt(
+    work: Sequence[tuple[Proposer, Recipe]], workers: Workers, deadline: Deadline
+) -> dict[int, Candidate | Failure]:
+    known = enumerate(proposer._explored.find(recipe) for proposer, recipe in work)
+    outcomes: dict[int, Candidate | Failure] = {n: found for n, found in known if found}
+    new = [(n, *item) for n, item in enumerate(work) if n not in outcomes]
+    jobs = [partial(_draw_pickled, proposer._pickled_task, recipe) for _, proposer, recipe in new]
+    for number, drawn in workers.completed(jobs, SCHEDULING, deadline):
+        position, proposer, _ = new[number]
+        outcomes[position] = drawn if isinstance(drawn, Failure) else drawn.candidate
+        if not isinstance(drawn, Failure) and drawn.distributions is not None:
+            proposer._explored.add(drawn.candidate, drawn.distributions)
+    return dict(sorted(outcomes.items()))
 
 
 class Drawn(NamedTuple):

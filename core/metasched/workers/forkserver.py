@@ -39,9 +39,11 @@ class ForkServer:
 
     @classmethod
     @contextlib.contextmanager
-    def shared(cls) -> Iterator["ForkServer"]:
-        """The process's one server, which lives as long as anyone is inside this context."""
+    def shared(cls, linger_s: float = 0.0) -> Iterator["ForkServer"]:
+        """The process's one server. It lives while anyone is in here, and `linger_s` longer."""
         with cls._lock:
+            if cls._shared and cls._shared._inherited != _inheritance():
+                cls._shared._close_if_unused()
             server = cls._shared = cls._shared or cls()
             server._users += 1
         try:
@@ -49,9 +51,20 @@ class ForkServer:
         finally:
             with cls._lock:
                 server._users -= 1
-                if server._users == 0 and server is cls._shared:
-                    cls._shared = None
-                    server._close()
+                if server._closer:
+                    server._closer.cancel()
+                if linger_s and server._process.poll() is None:
+                    server._closer = threading.Timer(linger_s, server._close_if_unused)
+                    server._closer.daemon = True
+                    server._closer.start()
+                else:
+                    server._close_if_unused()
+
+    def _close_if_unused(self) -> None:
+        with self._lock:
+            if self._users == 0 and self is ForkServer._shared:
+                ForkServer._shared = None
+                self._close()
 
     @classmethod
     def _disown(cls) -> None:
@@ -64,6 +77,8 @@ class ForkServer:
         self._scratch = Scratch()
         self.scratch = self._scratch.path
         self._users, self._has_forked = 0, False
+        self._inherited = _inheritance()
+        self._closer: threading.Timer | None = None
         ours, theirs = socket.socketpair()
         environment = {**os.environ, **_ENVIRONMENT, "TMPDIR": str(self.scratch)}
         environment.pop("TVM_NUM_THREADS", None)
@@ -115,6 +130,12 @@ class ForkServer:
             self._process.kill()  # It may still be importing.
         self._process.wait()
         self._scratch.close()
+
+
+def _inheritance() -> object:
+    """What a server has from its owner at its start, and does not see change."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return dict(os.environ), cores
 
 
 os.register_at_fork(after_in_child=ForkServer._disown)

@@ -16,13 +16,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import TypeVar
 
-import cloudpickle
-
 from metasched.errors import MachineError, MetaschedError, Reject, RuleError, WrongResult
 from metasched.language.trial import Cause, Failure
 from metasched.workers.deadline import Deadline
 from metasched.workers.forkserver import ForkServer, Worker
 from metasched.workers.neighbours import Neighbours
+from metasched.workers.parcel import Parcel
 from metasched.workers.scratch import require_space
 from metasched.workers.turns import Turn
 
@@ -56,6 +55,11 @@ class _Running:
     position: int
     due: float
     turn: Turn
+    parcel: Parcel
+
+    def end(self) -> None:
+        self.turn.leave()
+        self.parcel.close()
 
 
 class Pool:
@@ -92,8 +96,9 @@ class Pool:
                     if not (turn.has_come or neighbours.must_jump_queue()):
                         break
                     position, job = waiting.popleft()
-                    worker = self._start(job, limits)
-                    busy[worker] = _Running(position, time.monotonic() + limits.seconds, turn)
+                    parcel = self._pack(job, limits)
+                    worker, due = self._start(parcel, limits), time.monotonic() + limits.seconds
+                    busy[worker] = _Running(position, due, turn, parcel)
                     turn = None
                 since = time.monotonic()
                 wait([w.connection for w in busy], _QUEUE_SECONDS if turn else _POLL_SECONDS)
@@ -103,27 +108,35 @@ class Pool:
                     if worker.connection.poll():
                         if limits.is_alone:
                             neighbours.note_timing(worker.pid)
-                        busy.pop(worker).turn.leave()
+                        busy.pop(worker).end()
                         yield running.position, self._finish(worker)
                     elif time.monotonic() > running.due:
                         self._server.end(worker)
-                        busy.pop(worker).turn.leave()
+                        busy.pop(worker).end()
                         detail = f"stopped after {limits.seconds:.1f} s"
                         yield running.position, Failure("timeout", detail)
         finally:
-            for held in filter(None, (turn, *(running.turn for running in busy.values()))):
-                held.leave()
+            if turn:
+                turn.leave()
+            for running in busy.values():
+                running.end()
             for worker in busy:
                 self._server.end(worker)
 
-    def _start(self, job: Callable[[], object], limits: Limits) -> Worker:
-        payload = cloudpickle.dumps(functools.partial(_attempt, job, limits))
+    def _pack(self, job: Callable[[], object], limits: Limits) -> Parcel:
+        try:
+            return Parcel(functools.partial(_attempt, job, limits), self._server.scratch)
+        except OSError as error:
+            require_space(self._server.scratch, str(error))
+            raise
+
+    def _start(self, parcel: Parcel, limits: Limits) -> Worker:
         while self._idle and self._idle[-1].connection.poll():  # An idle one only speaks by dying.
             self._server.end(self._idle.pop())
         worker = self._idle.pop() if self._idle else self._server.fork()
         with contextlib.suppress(ConnectionError):  # Its death shows when the result is read.
             worker.connection.send(limits.memory)
-            worker.connection.send_bytes(payload)  # Not pickled again: it may hold a model.
+            worker.connection.send_bytes(parcel.content)
         return worker
 
     def _finish(self, worker: Worker) -> T | Failure:

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tvm import ir
-
-from metasched.backends import Backend, Entry, Executable, Signature, Staged
+from metasched.backends import Backend, Compiled, Entry, Executable, Signature, Staged
 from metasched.rules import CpuTarget, Target
 from metasched_runtime import host
 from metasched_runtime.cpu import LIBRARY, CpuExecutable, open_linked
 
 from . import codegen, linker, targets
-from .entries import kernel_name, render
+from .entries import as_kernel, render
 from .for_c import files_for_c
 from .lowering import lower
+
+_OBJECT = "run.o"
 
 
 class CpuBackend(Backend):
@@ -46,7 +46,9 @@ class CpuBackend(Backend):
     def build(self, staged: Staged, target: Target, folder: Path) -> None:
         module = lower(staged.module, _cpu(target), staged.lowerings, staged.is_trusting)
         objects = codegen.object_for_each_function(module, _cpu(target))
-        linker.link(objects, folder / LIBRARY, _cpu(target))
+        linker.link(list(objects.values()), folder / LIBRARY, _cpu(target))
+        if staged.is_trusting:
+            (folder / _OBJECT).write_bytes(objects["run"])
 
     def open(
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
@@ -54,14 +56,11 @@ class CpuBackend(Backend):
         return CpuExecutable(files, signature, target)
 
     def link(
-        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+        self, kernels: Sequence[Compiled], entries: Sequence[Entry], target: Target, folder: Path
     ) -> None:
-        runs = {kernel_name(number): staged.module["run"] for number, staged in enumerate(kernels)}
-        module = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in runs.items()})
-        cpu, lowerings = _cpu(target), kernels[0].lowerings if kernels else ()
-        code = codegen.object_code(lower(module, cpu, lowerings, is_trusting=True), cpu)
-        tables = render([staged.signature for staged in kernels], entries)
-        linker.link([code, linker.compile_c(tables, cpu.machine)], folder / LIBRARY, cpu)
+        codes = [as_kernel(x.files[_OBJECT].read_bytes(), n) for n, x in enumerate(kernels)]
+        cpu, tables = _cpu(target), render([x.signature for x in kernels], entries)
+        linker.link([*codes, linker.compile_c(tables, cpu.machine)], folder / LIBRARY, cpu)
 
     def open_linked(
         self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]

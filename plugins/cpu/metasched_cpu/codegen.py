@@ -25,10 +25,10 @@ def object_code(module: ir.IRModule, target: CpuTarget) -> bytes:
         return path.read_bytes()
 
 
-def object_for_each_function(module: ir.IRModule, target: CpuTarget) -> list[bytes]:
+def object_for_each_function(module: ir.IRModule, target: CpuTarget) -> dict[str, bytes]:
     """Apart, since most candidates share their `prepare`, and many lower to the same `run`."""
     functions = sorted(module.functions.items(), key=lambda item: item[0].name_hint)
-    return [_remembered(_Structure(func), target) for _, func in functions]
+    return {str(name.name_hint): _remembered(_Structure(func), target) for name, func in functions}
 
 
 @dataclass(frozen=True)

@@ -19,17 +19,22 @@ _IN_C = {
 }
 
 
-def kernel_name(number: int) -> str:
-    return f"kernel{number}"
+def as_kernel(code: bytes, number: int) -> bytes:
+    """An object's `run` under a symbol of its own. That is as long, so nothing in the file moves."""
+    return code.replace(b"__tvm_ffi_run\0", f"{_symbol(number)}\0".encode())
+
+
+def _symbol(number: int) -> str:
+    return f"task{number:05}_run"
 
 
 def render(kernels: Sequence[Signature], entries: Sequence[Entry]) -> str:
     lines = [Path(__file__).with_name("entry.h").read_text()]
     for number, signature in enumerate(kernels):
-        name, parameters = kernel_name(number), map(_type, signature.parameters)
+        name, parameters = f"kernel{number}", map(_type, signature.parameters)
         lines += [
-            f"__typeof__(__tvm_ffi_run) __tvm_ffi_{name};",
-            f"static const Kernel {name} = {{__tvm_ffi_{name}, {_counted('Type', parameters)}}};",
+            f"__typeof__(__tvm_ffi_run) {_symbol(number)};",
+            f"static const Kernel {name} = {{{_symbol(number)}, {_counted('Type', parameters)}}};",
         ]
     tables = [_Table(entry, kernels, n) for n, entry in enumerate(entries)]
     lines += [
@@ -92,7 +97,7 @@ class _Table:
         places = f"places{self._number} + {len(self._places)}"
         self._places += map(self._place, step.places)
         bounds = _counted("Bound", (self._bound(step, bound) for bound in step.bounds))
-        return f"\n  {{&{kernel_name(step.kernel)}, {places}, {bounds}{self._repeat(step)}}}"
+        return f"\n  {{&kernel{step.kernel}, {places}, {bounds}{self._repeat(step)}}}"
 
     def _repeat(self, step: Step) -> str:
         if (repeat := step.repeat) is None:

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import tirx
 
 from metasched import MetaschedError, UsageError, Workload
-from metasched.backends import WEIGHTS, Backend, Entry, Executable, Signature, Staged
+from metasched.backends import WEIGHTS, Backend, Compiled, Entry, Executable, Signature, Staged
 from metasched.rules import Reject, Target
 
 from . import driver, emulator, nvcc
@@ -97,7 +97,7 @@ class CudaBackend(Backend):
         return CudaExecutable(open_library(files[LIBRARY], target), signature)
 
     def link(
-        self, kernels: Sequence[Staged], entries: Sequence[Entry], target: Target, folder: Path
+        self, kernels: Sequence[Compiled], entries: Sequence[Entry], target: Target, folder: Path
     ) -> None:
         with _lowering():
             _compile(link(kernels, entries, target.arch), _cuda(target), folder)

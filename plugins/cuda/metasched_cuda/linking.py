@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from metasched.backends import Argument, Entry, Staged, Step
+from metasched.backends import Argument, Compiled, Entry, Step
 from metasched_runtime.sizes import Extent, maximum, value_of
 
 from .lowering import lower_functions
@@ -20,7 +20,7 @@ def entry_name(number: int) -> str:
     return f"entry{number}"
 
 
-def link(kernels: Sequence[Staged], entries: Sequence[Entry], arch: str) -> Program:
+def link(kernels: Sequence[Compiled], entries: Sequence[Entry], arch: str) -> Program:
     """Each function takes the weights, the open sizes, the inputs and the outputs."""
     runs = {f"task{number}": staged.module["run"] for number, staged in enumerate(kernels)}
     tasks = lower_functions(runs, arch)

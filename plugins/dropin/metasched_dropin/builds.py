@@ -28,6 +28,8 @@ from . import cache, forks
 
 _FORMAT = 2
 _NOTE, _ARTIFACT, _WORK = "note.json", "artifact", "work"
+_TIMING_SECONDS = 0.02
+"""Nobody reads the latency, but the check sees a few more calls."""
 _OF_BUILD = ("db", "cluster", "allow_unencrypted")
 _MAY_PASS = re.compile(r"passed over .*?: (compile|crash|timeout|memory):")
 """A warning that a slower kernel was taken, for which a busy machine may be to blame."""
@@ -40,6 +42,8 @@ class Recipe:
     workload: Any
     description: Any = None
     """JSON, to keep with the build."""
+    linger_s: float = 0.0
+    """For how long afterwards another build is likely."""
 
 
 @dataclass
@@ -101,6 +105,7 @@ class _Job:
         self._identity, self._source, self._options = identity, source, options
         self._key = _key(identity, options)
         self._place = cache.place(self._key)
+        self._kernels: Path | None = None
 
     def cached(self, *, may_be_stale: bool = False) -> Build | None:
         """It takes no lock and writes nothing. Any artifact under this key gives right results."""
@@ -113,6 +118,7 @@ class _Job:
     def built(self) -> Build:
         with forks.one_build_at_a_time():
             try:
+                self._kernels = _kernel_cache(self._options)
                 with cache.entry(self._key) as folder:
                     kernel, note = self.cached() or self._built_in(folder)
             except (OSError, ArtifactError) as error:
@@ -156,7 +162,8 @@ class _Job:
 
     def _attempt(self, recipe: Recipe, folder: Path, old: Note | None) -> Note:
         was_tuned = bool(old and old.tasks)
-        job = functools.partial(_built, folder, recipe, dict(self._options), was_tuned=was_tuned)
+        options = {"kernel_cache": self._kernels, **self._options}
+        job = functools.partial(_built, folder, recipe, options, was_tuned=was_tuned)
         try:
             return forks.with_sound_compiler(job)
         except (OSError, ArtifactError):  # Another folder may do.
@@ -189,6 +196,15 @@ def _read(folder: Path) -> Note | None:
 
 
 def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tuned: bool) -> Note:
+    from metasched.commands import running_workers
+
+    with running_workers(recipe.linger_s):
+        return _built_by_workers(folder, recipe, options, was_tuned=was_tuned)
+
+
+def _built_by_workers(
+    folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tuned: bool
+) -> Note:
     from metasched.commands import schedules_of
 
     make: Callable[..., Any] = metasched.tune
@@ -197,7 +213,7 @@ def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tune
     for name in sorted(given.keys() - known):
         raise UsageError(unknown("keyword", name, known))
     if was_tuned or not (options.get("time") or options.get("trials")):
-        make = metasched.build
+        make = functools.partial(metasched.build, timing_s=_TIMING_SECONDS)
         given = {key: x for key, x in options.items() if key not in of_tune or key in _OF_BUILD}
     result = make(recipe.workload, output=folder / _ARTIFACT, **given)
     note = Note(recipe.description, fallbacks=result.fallbacks, warnings=list(result.warnings))
@@ -206,6 +222,13 @@ def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tune
         note.task_names.append(task.name)
     note.records = records_stamp(options.get("db"), note.tasks)
     return note
+
+
+def _kernel_cache(options: Mapping[str, Any]) -> Path:
+    """An entry that all builds with the same plugins share. They need no lock on it."""
+    with cache.entry(_key("kernels", {"plugins": options.get("plugins")})) as folder:
+        (folder / "kernels").mkdir(exist_ok=True)
+    return folder / "kernels"
 
 
 def _key(identity: object, options: Mapping[str, Any]) -> str:

@@ -48,15 +48,19 @@ def torch_backend(
     }
     freezes = options.pop("freeze", options.pop("freezing", torch._inductor.config.freezing))
     name, caller = _name(), Caller()
+    weights: set[str] = set()  # By the names of their inputs, which the backward graph shares.
 
     def compiler(kind: str, module: Any, example: Sequence[Any]) -> Any:
-        frozen, is_backward = (
-            _weights() if freezes and kind == "inference" else (),
-            kind == "backward",
-        )
+        is_backward, is_frozen = kind == "backward", freezes and kind == "inference"
         ledger = functools.partial(caller.ledger, is_backward=is_backward)
         own = f"{name} backward" if is_backward else name
-        compiled = CompiledGraph(own, module, ledger, options, frozen, is_backward=is_backward)
+        inputs = [x.name for x in module.graph.find_nodes(op="placeholder")]
+        if not is_backward:
+            weights.update(inputs[n] for n in _weights())
+        positions = [n for n, each in enumerate(inputs) if each in weights]
+        compiled = CompiledGraph(
+            own, module, ledger, options, positions, freezes=is_frozen, is_backward=is_backward
+        )
 
         def boxed(args: list[Any]) -> Any:
             return compiled(*args)

@@ -29,6 +29,7 @@ from .report import GraphReport
 
 _LEAST_ELEMENTS = 256
 _JITTER = 0.1
+_NEXT_GRAPH_SECONDS = 20
 _TINY = f"its inputs and outputs have under {_LEAST_ELEMENTS} elements"
 _FLAG = re.compile(r"(?<![\w-])--[a-z]")
 
@@ -84,11 +85,13 @@ class CompiledGraph:
         options: Mapping[str, Any],
         weights: Collection[int],
         *,
+        freezes: bool,
         is_backward: bool,
     ) -> None:
-        """`weights` are the positions of the inputs to freeze."""
+        """`weights` are the positions of the parameters and buffers among its inputs."""
         self._name, self._module, self._ledger, self._options = name, module, ledger, options
         self._lock, self._is_backward = threading.Lock(), is_backward
+        self._weights = set(weights)
         self._uncompiled: dict[str, UncompiledGraph] = {}
         self._is_worth_it = not options.get("fallback", True)
         self._obstacle: str | None = None
@@ -97,7 +100,8 @@ class CompiledGraph:
         except UsageError as error:
             self._obstacle = str(error)
         else:
-            self._builds = Frozen[_Build | str](set(weights) & set(self._split.positions))
+            frozen = self._weights.intersection(self._split.positions) if freezes else ()
+            self._builds = Frozen[_Build | str](frozen)
 
     def __call__(self, *args: Any) -> Any:
         if self._obstacle:
@@ -151,6 +155,8 @@ class CompiledGraph:
         passed = [n for n in range(len(inputs)) if n not in weights]
         core = _with_weights(self._split.core, weights)
         given = [inputs[n] for n in passed]
+        for node, n in zip(core.graph.find_nodes(op="placeholder"), passed, strict=True):
+            node.meta["is_parameter"] = positions[n] in self._weights
         try:
             with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
                 kernel, note, is_cached = self._kernel_for(
@@ -196,7 +202,7 @@ class CompiledGraph:
                 shown.append(stack.enter_context(progress_display()) if is_watched else _log.debug)
                 _log.info("building the graph '%s'", self._name)
                 core.meta.update(example_inputs=samples)
-                return Recipe(core)
+                return Recipe(core, linger_s=_NEXT_GRAPH_SECONDS)
 
             options = {"on_progress": lambda progress: shown[0](progress), **self._options}
             kernel, note = kernel_for((_identity(core), sample.__name__), recipe, options)

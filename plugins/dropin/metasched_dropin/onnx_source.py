@@ -1,8 +1,11 @@
 """An ONNX model as the cache knows it: its content, and what ONNX Runtime says of it."""
 
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from metasched_runtime.artifact import file_digest
 
 from . import forks
 from .builds import Recipe, Source
@@ -23,7 +26,8 @@ class OnnxSource(Source):
     def __init__(self, content: Content, approve: Callable[[Description], None]) -> None:
         """`approve` may raise, and so save a build that would not be used."""
         self._content, self._approve = content, approve
-        self.identity = content.identity
+        # Where ONNX Runtime's releases differ, a model is read as the installed one reads it.
+        self.identity = content.identity, _peer_stamp()
         self.copy: Path | None = None
         """The file that a build has read."""
         self.archive: Archive
@@ -38,6 +42,12 @@ class OnnxSource(Source):
 
     def open(self, entry: Path) -> None:
         self.archive = Archive(entry / _ARCHIVE)
+
+
+def _peer_stamp() -> str | None:
+    """Of the file that holds its version. A warm start does not import it."""
+    spec = find_spec("onnxruntime")
+    return file_digest(Path(spec.origin)) if spec and spec.origin else None
 
 
 def interface_of(session: Any) -> Description:

@@ -4,6 +4,7 @@ from metasched import hookimpl
 from metasched.backends import Lowering
 from metasched.rules import Rule
 
+from .next_panel import fetch_next_panels
 from .pack import PackOperands
 from .pad import PadToTile
 from .prefetch import PrefetchWeights
@@ -21,4 +22,4 @@ def metasched_rules() -> list[type[Rule]]:
 
 @hookimpl
 def metasched_lowerings() -> dict[str, Lowering]:
-    return {"prefetch": insert_prefetches}
+    return {"prefetch": insert_prefetches, "next-panel": fetch_next_panels}

@@ -18,10 +18,12 @@ from metasched.rules import (
 )
 
 from .copies import absorb_producers
+from .next_panel import NEXT_PANEL
 from .prefetch_lowering import NEXT_ROWS
 
 _WORTH_A_COPY = 48  # Uses of each element, from which a copy at run time should pay.
 _HARDLY_REUSED = 8
+_FROM_AFAR = 256 << 10  # Bytes of an operand that is unlikely to be in a core's own caches.
 
 
 class PackOperands(Rule):
@@ -47,7 +49,7 @@ class PackOperands(Rule):
             dim = read.dim_of(plan.vector_axis)
             if dim is None or read.shape[dim] % tile or not _is_read_one_way(sch, info, read, plan):
                 continue
-            where = sch.sample(f"operand{position}", _places(sch, info, read, plan, tile))
+            where = sch.sample(f"operand{position}", _places(sch, block, info, read, plan, tile))
             if where == "in place":
                 continue
             if _streams(sch, info, read) and isinstance(sch.target, CpuTarget):
@@ -58,7 +60,9 @@ class PackOperands(Rule):
             if where == "panel":
                 sch.compute_at(copy, _panel_loop(sch, block, plan, read))
                 if info.reuse(read) <= _HARDLY_REUSED and info.axes[plan.vector_axis].is_open:
-                    _fetch_next_panel(sch, copy, info, read, plan, position)
+                    _fetch_next_rows(sch, copy, info, read, plan, position)
+                elif math.prod(read.shape) * read.itemsize >= _FROM_AFAR:
+                    _fetch_next_panel(sch, copy, position)
 
 
 def _is_read_one_way(sch: Schedule, info: BlockInfo, read: Access, plan: Plan) -> bool:
@@ -74,7 +78,9 @@ def _streams(sch: Schedule, info: BlockInfo, read: Access) -> bool:
     return info.reuse(read) < 2 or (is_open and sch.whole.is_cold and sch.is_constant(read.buffer))
 
 
-def _places(sch: Schedule, info: BlockInfo, read: Access, plan: Plan, width: int) -> Choice[str]:
+def _places(
+    sch: Schedule, block: Block, info: BlockInfo, read: Access, plan: Plan, width: int
+) -> Choice[str]:
     axis = plan.vector_axis or 0
     is_strided = read.stride(axis) != 1
     is_packed = not is_strided and info.axes[axis].extent == width and axis not in plan.open_levels
@@ -84,10 +90,18 @@ def _places(sch: Schedule, info: BlockInfo, read: Access, plan: Plan, width: int
     if (info.reuse(read) < 2 or slides) and not is_strided:
         return Choice(["in place"])
     pays = is_strided or (not is_packed and info.reuse(read) >= _WORTH_A_COPY)
-    # A panel would be packed again for each of the open rows that the threads share out.
+    # A panel is packed again for each block of rows, and the threads may share those out.
     is_repeated = any(not level and a not in read.axes for a, level in plan.open_levels.items())
+    is_repeated |= _repeats(sch, block, plan, read) > sch.target.threads
     weights = [2, 1, 6] if not pays else [1, 6, 2] if is_repeated else [6, 2, 1]
     return Choice(["panel", "whole", "in place"], weights)
+
+
+def _repeats(sch: Schedule, block: Block, plan: Plan, read: Access) -> int:
+    """How often each panel would be packed."""
+    axes = sch.loop_axes(block)
+    around = list(axes)[: list(axes).index(_panel_loop(sch, block, plan, read)) + 1]
+    return math.prod(loop.extent or 1 for loop in around if not axes[loop] & read.axes)
 
 
 def _widths(tile_width: int, lanes: int) -> Choice[int]:
@@ -118,7 +132,14 @@ def _pack(
     return copy
 
 
-def _fetch_next_panel(
+def _fetch_next_panel(sch: Schedule, copy: Block, position: int) -> None:
+    """Otherwise the copy waits for memory, and then memory idles while the panel is used."""
+    loops = sch.own_loops(copy)
+    if loops and sch.sample(f"prefetch{position}", Choice([True, False], [4, 1])):
+        sch.annotate(loops[0], NEXT_PANEL, 1)
+
+
+def _fetch_next_rows(
     sch: Schedule, copy: Block, info: BlockInfo, read: Access, plan: Plan, position: int
 ) -> None:
     """Turning over the rows of a cache reads them in an order that no processor foresees."""

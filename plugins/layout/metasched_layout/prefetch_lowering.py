@@ -49,7 +49,7 @@ def _prefetching(loop: tirx.For) -> tirx.Stmt:
     start = substitute(index, {var: tirx.const(0, var.ty) for var in inner})
     steps = math.prod(constant(each.extent) or each.extent for each in nest)
     ahead = stretch * itemsize + step * ((stretch * itemsize + steps - 1) // steps)
-    fetch = _fetch(load.source, start, ahead)
+    fetch = prefetch(load.source, start, ahead)
 
     def with_fetch(each: tirx.For) -> tirx.For:
         if not each.loop_var.same_as(nest[-1].loop_var):
@@ -75,7 +75,7 @@ def _fetching_ahead(outer: tirx.For, distance: int) -> tirx.For:
             is_vector = isinstance(index, tirx.Ramp) or not moving.isdisjoint(lanes)
             if is_vector and moving & steps and load.source.scope() == "global":
                 start = index.base if isinstance(index, tirx.Ramp) else substitute(index, lanes)
-                fetches.append(_fetch(load.source, start, distance))
+                fetches.append(prefetch(load.source, start, distance))
         body = tirx.stmt_seq(*fetches, loop.body)
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body) if fetches else loop
 
@@ -86,7 +86,7 @@ def _next_rows(copy: tirx.For, count: int, stride: int, length: int) -> tirx.Stm
     load, *_ = find(copy, ir.TensorLoad)
     start = substitute(load.indices[0], {x.loop_var: x.min for x in find(copy, tirx.For)})
     row = ir.Var("row", "int32")
-    lines = (_fetch(load.source, start, row * stride + n) for n in range(0, length, _LINE))
+    lines = (prefetch(load.source, start, row * stride + n) for n in range(0, length, _LINE))
     first = tirx.const(count, "int32")
     return tirx.For(row, first, first, tirx.ForKind.SERIAL, tirx.stmt_seq(*lines))
 
@@ -95,7 +95,7 @@ def _is_lanes(loop: tirx.For) -> bool:
     return bool(loop.kind == tirx.ForKind.VECTORIZED)
 
 
-def _fetch(buffer: ir.Var, index: Any, ahead: Any) -> tirx.Stmt:
+def prefetch(buffer: ir.Var, index: Any, ahead: Any) -> tirx.Stmt:
     """Past the operand's end lies another weight or nothing at all. A prefetch never faults."""
     address = tirx.call_intrin("handle", "tirx.address_of", tirx.BufferLoad(buffer, [index]))
     address = tirx.call_intrin("handle", "tirx.handle_add_byte_offset", address, ahead)

@@ -111,9 +111,8 @@ class Checks:
         )
         arguments = *self._inputs(sizes, list(model.outputs.values())), *self._results(sizes)
         checks = examples, guides, tuple(special.inputs for special in specials), referee
-        return Variant(
-            marked(source, caches.marked(arguments, model.caches)), calls, *checks, sizes
-        )
+        arguments = marked(source, caches.marked(arguments, model.caches))
+        return Variant(arguments, calls, *checks, sizes, parameters=self.source.parameters)
 
     def _audit(self, example: Samples) -> Audit | None:
         assert self.auditor is not None
@@ -145,6 +144,7 @@ def resized(samples: Samples, inputs: Sequence[Argument]) -> Samples:
         value = samples[argument.name]
         if value.ndim == len(argument.shape) and value.size:
             for axis, extent in enumerate(argument.shape):
-                value = value.take(np.arange(extent), axis, mode="wrap")
+                if extent != value.shape[axis]:
+                    value = value.take(np.arange(extent), axis, mode="wrap")
         found[argument.name] = value
     return found

@@ -123,7 +123,7 @@ def _given(argument: Argument, value: Array) -> Array:
     limit = argument.index_limit
     if limit is not None and not ((-limit <= value) & (value < limit)).all():
         raise UsageError(f"--sample-inputs: '{argument.name}' must hold indices below {limit}.")
-    return value.astype(argument.dtype, order="C")
+    return value.astype(argument.dtype, order="C", copy=False)
 
 
 def drawn_input(

@@ -181,7 +181,7 @@ def _timed_sizes(kernel: Kernel, typical: Sequence[Sizes]) -> list[Sizes]:
         return [typical[-1]] * len(typical)
     rows = product.shape[-2] if isinstance(product.op, MatMul) else math.prod(product.shape[:-1])
     # With few rows, a product of two computed operands takes no time beside one with weights.
-    least = 0 if any(x.is_weight for x in product.inputs) else _FEW_ROWS
+    least = 0 if any(x.is_parameter for x in product.inputs) else _FEW_ROWS
     chosen = [typical[-1]]
     for sizes in typical[-2::-1]:
         own, larger = value_of(rows, sizes), value_of(rows, chosen[-1])

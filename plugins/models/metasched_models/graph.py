@@ -40,6 +40,8 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class Input:
     name: str
+    is_parameter: bool = False
+    """It is a weight, whose values each call brings."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,6 +230,13 @@ class Node:
         """Whether it is a constant, as it is or still packed."""
         is_packed = isinstance(self.op, Dequantise) and self.inputs[0].value is not None
         return is_packed or self.value is not None
+
+    @property
+    def is_parameter(self) -> bool:
+        """Whether it is a weight, or an input that is one, or a view or a cast of that."""
+        if isinstance(self.op, Reshape | View) or self.op == Map("cast"):
+            return self.inputs[0].is_parameter
+        return self.is_weight or (isinstance(self.op, Input) and self.op.is_parameter)
 
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.dtype}{list(self.shape)}>"

@@ -214,7 +214,7 @@ def _heaviest_rows(model: Imported, ranges: Ranges) -> Extent:
     # One with weights streams them from memory for few rows, which is what sub-ranges are for.
     heaviest = max(
         (x for x in products if not is_fixed([rows_of(x)])),
-        key=lambda x: (x.inputs[1].is_weight, work(x)),
+        key=lambda x: (x.inputs[1].is_parameter, work(x)),
         default=None,
     )
     return rows_of(heaviest) if heaviest else math.prod(map(Size.named, model.names))

@@ -53,6 +53,8 @@ class Source(ABC):
     """The inputs that the model keeps between calls, with their initial values. They come last."""
     updates: Mapping[str, str] = {}
     """The outputs that are the next value of an input, and its name. They come last, in order."""
+    parameters: frozenset[str] = frozenset()
+    """The inputs that are weights."""
     widens_halves = False
     """Whether the framework keeps float16 intermediates in float32."""
     misread: Mapping[str, str] = {}

@@ -45,12 +45,12 @@ def make_specials(
     """Variations of an example, less those that the framework does not take.
 
     If the user gave it, its integers stay: they may be lengths or codes, with few valid values.
-    Inputs that are known to be `lengths` always stay.
+    Parameters, and inputs that are known to be `lengths`, always stay.
     """
     nodes, rng = list(in_order(outputs.values())), np.random.default_rng(0)
     ordinary = {a.name: example[a.name] for a in inputs}
     varied = [a for a in inputs if a.nbytes and not (is_given and np.dtype(a.dtype).kind in "iu")]
-    varied = [a for a in varied if a.name not in lengths]
+    varied = [a for a in varied if a.name not in lengths and a.name not in source.parameters]
     indexing = _inputs_behind(x.inputs[1] for x in nodes if isinstance(x.op, Take))
     dividing = _inputs_behind(risky_divisions(nodes))
     delicate, additive = indexing | dividing, _additive_masks(nodes)

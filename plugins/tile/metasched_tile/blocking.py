@@ -47,7 +47,7 @@ class Blocking:
             return [axis for axis in axes if not info.axes[axis].is_open]
 
         if math.prod(counts[axis] for axis in rows) > 1:  # Else nothing is used twice.
-            one_row, axes = dict.fromkeys(others, 1), fixed(columns, *info.reduction_axes)
+            one_row, axes = dict.fromkeys(others, 1), fixed(columns, *self._summed)
             self._shrink(inner, axes, self._panels, one_row, _PANEL_SHARE)
         if sharing == "rows":
             self._shrink(inner, fixed(*rows), self._strips or self._panels, {}, _STRIP_SHARE)
@@ -59,6 +59,12 @@ class Blocking:
         if open_axes and self._balance(inner) < _BALANCED:
             inner = [1 if axis in open_axes else n for axis, n in enumerate(inner)]
         return inner
+
+    @property
+    def _summed(self) -> list[int]:
+        """As they lie in the panels' operand, so that a block of it is a few long runs."""
+        reads = self._panels[:1]
+        return sorted(self.info.reduction_axes, key=lambda a: [-x.stride(a) for x in reads])
 
     @property
     def _is_one_row(self) -> bool:

@@ -19,6 +19,7 @@ _LOAD_COSTS = (0.11, 0.17)
 _SHORT_SUM = 9
 _STRAIGHT_LINE = 128
 _SHARPNESS = 24
+_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Geometry:
     lanes: int
     registers: int
     """Those that a tile can use. An integer product needs one of its own before it is added."""
+    aliasing_axes: frozenset[int]
+    """Along these, an operand's rows all fall into one set of the L1 cache."""
+    ways: int
 
     @classmethod
     def of(
@@ -71,6 +75,14 @@ class Geometry:
             whole_vectors=whole_vectors,
             lanes=target.lanes(info.write.dtype),
             registers=target.vector_registers - ("int" in info.write.dtype),
+            aliasing_axes=frozenset(
+                axis
+                for axis in info.spatial_axes
+                for read in info.reads
+                if (step := read.stride(axis) * read.itemsize) and step % _PAGE == 0
+                if vector_axis not in read.axes
+            ),
+            ways=target.l1_bytes // _PAGE,
         )
 
     def even_sizes(self, axis: int) -> Sequence[int]:
@@ -147,6 +159,8 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     if all(is_vector) and width < geometry.extents[geometry.vector_axis]:
         # Every operand streams from memory, which is fastest in long runs.
         useful *= 1 - 0.2 / counts[geometry.vector_axis]
+    if any(tile[axis] >= geometry.ways for axis in geometry.aliasing_axes):
+        useful *= 0.7  # The rows evict each other.
     terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
     # In straight-line code LLVM keeps what neighbouring taps share, which takes half the registers.
     is_crowded = accumulators * terms > _STRAIGHT_LINE or 2 * accumulators > geometry.registers

@@ -6,6 +6,7 @@ from metasched.rules import Access, BlockInfo, Contraction, CpuTarget, Schedule
 
 _WORTH_PACKING = 4  # Uses of each element.
 _SCALAR_MOVE = 24  # Multiply-adds that one vector unit does while an element is moved on its own.
+_TURNED_MOVE = 10  # The same, where squares of 32-bit elements are turned over in registers.
 _STRIDED_LOADS = 0.25
 _SHORT_SUM = 128
 
@@ -62,5 +63,5 @@ def _reading(sch: Schedule, info: BlockInfo, read: Access, axis: int) -> float:
     if reuse < _WORTH_PACKING and not has_short_rows:
         return 0.0
     if is_packable:
-        return reuse / (reuse + _SCALAR_MOVE)
+        return reuse / (reuse + (_TURNED_MOVE if read.itemsize == 4 else _SCALAR_MOVE))
     return _STRIDED_LOADS if info.write.stride(axis) == 1 else 0.0

@@ -37,6 +37,7 @@ class AtenSource(Source):
         self.path, self.limits, self.operators = program.path, program.limits, program.operators
         self.inputs = [_declared(name, x.meta["val"]) for name, x in inputs.items()]
         self.outputs = [x.name for x in outputs]
+        self.parameters = frozenset(k for k, x in inputs.items() if x.meta.get("is_parameter"))
         self.hints: dict[str, int] = {}
         """A typical size of each open dimension."""
         self._program, self._given, self._calls, self._results = program, inputs, calls, outputs
@@ -61,7 +62,9 @@ class AtenSource(Source):
 
     def graph(self, inputs: Sequence[Argument]) -> tuple[dict[str, Node], dict[str, Node]]:
         values = {x: self._program.weight(x) for x in self._constants}
-        values |= {self._given[a.name]: node(Input(a.name), [], a.extents, a.dtype) for a in inputs}
+        for a in inputs:
+            given = Input(a.name, a.name in self.parameters)
+            values[self._given[a.name]] = node(given, [], a.extents, a.dtype)
         results = Importer(self, self.hints).outputs(self._calls, values, self._results)
         return dict(zip(self.outputs, results, strict=True)), {}
 
