@@ -19,6 +19,7 @@ from metasched import Kernel, UsageError
 from metasched.backends import FallbackNode
 from metasched.commands import progress_display
 from metasched_runtime.dlpack import as_array
+from metasched_runtime.native.openmp import OpenMp
 from metasched_runtime.tensors import as_tensor
 
 from .boundary import Layout, Output, Split, computes, inverse
@@ -32,6 +33,7 @@ _JITTER = 0.1
 _NEXT_GRAPH_SECONDS = 20
 _TINY = f"its inputs and outputs have under {_LEAST_ELEMENTS} elements"
 _FLAG = re.compile(r"(?<![\w-])--[a-z]")
+_PYTORCHS_THREADS = OpenMp(torch._C.__file__)
 
 _log = logging.getLogger("metasched.dynamo")
 
@@ -138,10 +140,11 @@ class CompiledGraph:
         if isinstance(build, str):
             raise _Declined(build)
         passed, outputs = [inputs[n].contiguous() for n in build.passed], self._split.outputs
-        if build.report.fallbacks or None in layouts:
-            results = list(map(_adopted, outputs, layouts, build.kernel.run(passed)))
-        else:
-            results = _filled(build.kernel, passed, outputs, layouts)
+        with _PYTORCHS_THREADS:
+            if build.report.fallbacks or None in layouts:
+                results = list(map(_adopted, outputs, layouts, build.kernel.run(passed)))
+            else:
+                results = _filled(build.kernel, passed, outputs, layouts)
         self._ledger().count(build.report, is_compiled=True, is_new=build.is_new)
         build.is_new = False
         return results

@@ -7,7 +7,8 @@
  *     released.c   serves C programs that were compiled with the first metasched.h
  *
  * The Python package and every artifact hold a copy, and a process uses the one that it loaded
- * first, found by its soname. So a change to what is exported needs a new name in build.py. */
+ * first, found by its soname. So a change to an exported function needs a new name in build.py,
+ * and the caller of an added one must do without it. */
 #ifndef METASCHED_NATIVE_H
 #define METASCHED_NATIVE_H
 

@@ -3,7 +3,10 @@
  * A caller posts its loop, with the chunks dealt into a queue for each thread, and starts on them
  * itself. Each thread does its own queue first, so that it keeps to the data that it had before,
  * and then steals from the others. A caller waits only for chunks that have been started. So a
- * worker that is asleep, slow or busy with another caller's loop holds nobody up. */
+ * worker that is asleep, slow or busy with another caller's loop holds nobody up.
+ *
+ * A caller may borrow the threads of OpenMP instead. Two pools that take turns would each spin
+ * while the other works. */
 #include "native.h"
 
 #include <pthread.h>
@@ -187,7 +190,7 @@ static Loop *take_free_loop(int threads) {
   return NULL;
 }
 
-static void post(Loop *loop, Body body, void *closure, int chunks, int threads) {
+static void deal(Loop *loop, Body body, void *closure, int chunks, int threads) {
   loop->body = body, loop->closure = closure, loop->chunks = chunks;
   atomic_store_explicit(&loop->done, 0, memory_order_relaxed);
   atomic_store_explicit(&loop->has_failed, false, memory_order_relaxed);
@@ -196,24 +199,55 @@ static void post(Loop *loop, Body body, void *closure, int chunks, int threads) 
     atomic_store_explicit(&loop->queues[seat].range, (uint64_t)end << 32 | first, memory_order_release);
     first = end;
   }
-  atomic_store_explicit(&pool.is_resting, false, memory_order_relaxed);
-  atomic_fetch_add(&pool.posts, 1);
-  wake_helpers(0, threads);
+}
+
+static int outcome(const Loop *loop) {
+  if (!atomic_load(&loop->has_failed)) return 0;
+  last_error = loop->error;
+  if (!last_error.kind) set_error("RuntimeError", "a parallel loop has failed.");
+  return -1;
+}
+
+/* `GOMP_parallel` and `omp_get_thread_num`. */
+typedef struct { void (*parallel)(void (*)(void *), void *, unsigned, unsigned); int (*seat)(void); } OpenMp;
+typedef struct { Loop loop; int threads; int (*seat)(void); } Region;
+
+static _Thread_local const OpenMp *borrowed;
+static bool has_forked; /* In a child, OpenMP would wait for ever for its parent's threads. */
+
+/* This thread's loops run on OpenMP's threads from now on, or with NULL on the pool's again. */
+EXPORTED void metasched_native_borrow(const OpenMp *openmp) { borrowed = has_forked ? NULL : openmp; }
+
+static void work_in_region(void *argument) {
+  Region *region = argument;
+  const int seat = region->seat();
+  if (seat < region->threads) work_on(&region->loop, seat, region->threads);
+}
+
+/* The team has its usual size, since OpenMP ends the threads that a smaller one leaves out. */
+static int run_borrowed(Body body, void *closure, int chunks, int threads) {
+  Region region;
+  region.threads = threads, region.seat = borrowed->seat;
+  deal(&region.loop, body, closure, chunks, threads);
+  borrowed->parallel(work_in_region, &region, 0, 0);
+  return outcome(&region.loop);
 }
 
 int run_in_parallel(Body body, void *closure, int chunks, int threads) {
+  if (borrowed && threads > 1) return run_borrowed(body, closure, chunks, threads);
   grow_pool(threads);
   Loop *loop = threads > 1 ? take_free_loop(threads) : NULL;
   if (!loop) return body(0, &(Split){NULL, 1}, closure);
-  post(loop, body, closure, chunks, threads);
+  deal(loop, body, closure, chunks, threads);
+  atomic_store_explicit(&pool.is_resting, false, memory_order_relaxed);
+  atomic_fetch_add(&pool.posts, 1);
+  wake_helpers(0, threads);
   work_on(loop, 0, threads);
   for (Patience patience = {0}; atomic_load(&loop->done) < chunks;)
     if (!spin(&patience)) nanosleep(&(struct timespec){0, YIELD_AFTER_NS}, NULL);
-  const bool has_failed = atomic_load(&loop->has_failed);
-  if (has_failed) last_error = loop->error;
-  if (has_failed && !last_error.kind) set_error("RuntimeError", "a parallel loop has failed.");
+  const int status = outcome(loop);
   atomic_store_explicit(&loop->threads, 0, memory_order_release);
-  return has_failed ? -1 : 0;
+  return status;
 }
 
 /* Before another library's threads start work, which spinning workers would hold up. */
@@ -229,6 +263,7 @@ static void forget_after_fork(void) {
   }
   memset(workers, 0, seats * sizeof *workers);
   pool.last_seat = 0;
+  has_forked = true;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_after_fork); }
