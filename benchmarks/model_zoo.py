@@ -1,6 +1,7 @@
 """Public models, fetched from Hugging Face by name and exported to ONNX where they have no file."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,8 @@ _IMAGE_AXES = {0: "batch_size", 2: "height", 3: "width"}
 
 @dataclass(frozen=True)
 class Entry:
-    checkpoint: str | None
-    """None for MobileNet-v2, which is made from its configuration with random weights."""
+    checkpoint: str | Callable[[], torch.nn.Module]
+    """Or what makes the model from its configuration, with random weights."""
     inputs: tuple[str, ...]
     target: float | None = None
     """The ratio to ONNX Runtime that it should reach."""
@@ -37,12 +38,8 @@ class Entry:
         return dict(zip(self.inputs, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=False))
 
     def module(self) -> torch.nn.Module:
-        if self.checkpoint is None:
-            return _FirstOutput(_random_mobilenet(), self.inputs).eval()
-        if self.checkpoint.startswith("timm/"):
-            import timm
-
-            return timm.create_model(f"hf_hub:{self.checkpoint}", pretrained=True).eval()
+        if callable(self.checkpoint):
+            return _FirstOutput(self.checkpoint(), self.inputs).eval()
         has_head = not self.is_text and "dinov2" not in self.checkpoint
         kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
         model = kind.from_pretrained(self.checkpoint)
@@ -71,22 +68,6 @@ class Entry:
         return path
 
 
-MODELS = {
-    "minilm": Entry(
-        "sentence-transformers/all-MiniLM-L6-v2", _TEXT, 1.15, "Xenova/all-MiniLM-L6-v2"
-    ),
-    "bert-base": Entry("google-bert/bert-base-uncased", _TEXT, 1.15),
-    "resnet-50": Entry("microsoft/resnet-50", ("pixel_values",), 1.05),
-    "mobilenet-v2": Entry(None, ("pixel_values",), 1.05),
-    "distilbert": Entry("distilbert/distilbert-base-uncased", _TEXT[:2]),
-    "roberta": Entry("FacebookAI/roberta-base", _TEXT[:2]),
-    "distilgpt2": Entry("distilbert/distilgpt2", _TEXT[:2]),
-    "vit": Entry("google/vit-base-patch16-224", ("pixel_values",)),
-    "dinov2": Entry("facebook/dinov2-small", ("pixel_values",)),
-    "resnet-18": Entry("timm/resnet18.a1_in1k", ("pixel_values",)),
-}
-
-
 class _FirstOutput(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, names: tuple[str, ...]) -> None:
         super().__init__()
@@ -107,3 +88,26 @@ def _random_mobilenet() -> torch.nn.Module:
     with torch.no_grad():
         model(torch.randn(4, 3, 224, 224))
     return model
+
+
+def _random_resnet18() -> torch.nn.Module:
+    torch.manual_seed(0)
+    shape = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    config = transformers.ResNetConfig(num_labels=1000, **shape)
+    return transformers.ResNetForImageClassification(config)
+
+
+MODELS = {
+    "minilm": Entry(
+        "sentence-transformers/all-MiniLM-L6-v2", _TEXT, 1.15, "Xenova/all-MiniLM-L6-v2"
+    ),
+    "bert-base": Entry("google-bert/bert-base-uncased", _TEXT, 1.15),
+    "resnet-50": Entry("microsoft/resnet-50", ("pixel_values",), 1.05),
+    "mobilenet-v2": Entry(_random_mobilenet, ("pixel_values",), 1.05),
+    "distilbert": Entry("distilbert/distilbert-base-uncased", _TEXT[:2]),
+    "roberta": Entry("FacebookAI/roberta-base", _TEXT[:2]),
+    "distilgpt2": Entry("distilbert/distilgpt2", _TEXT[:2]),
+    "vit": Entry("google/vit-base-patch16-224", ("pixel_values",)),
+    "dinov2": Entry("facebook/dinov2-small", ("pixel_values",)),
+    "resnet-18": Entry(_random_resnet18, ("pixel_values",)),
+}

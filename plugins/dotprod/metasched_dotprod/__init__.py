@@ -10,6 +10,7 @@ from .codes import lower_calls
 from .instructions import INSTRUCTIONS
 from .intrinsics import SCOPES, in_scopes, intrinsic
 from .rule import UseDotProduct
+from .word_loads import load_whole_words
 
 METASCHED_API = 1
 
@@ -26,7 +27,7 @@ def metasched_joins() -> dict[str, list[str]]:
 
 @hookimpl
 def metasched_lowerings() -> dict[str, Lowering]:
-    return {"dot-of-codes": lower_calls}
+    return {"dot-of-codes": lower_calls, "load-whole-words": load_whole_words}
 
 
 @hookimpl

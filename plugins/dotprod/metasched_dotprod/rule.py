@@ -11,6 +11,8 @@ from .instructions import Instruction, candidates, runs_on
 from .intrinsics import in_scopes
 from .regroup import lane_axis, regroup, steps
 
+_FEW_ROWS = 4
+
 
 class UseDotProduct(Rule):
     """Compute a matmul or a convolution of narrow numbers with dot-product instructions.
@@ -90,6 +92,15 @@ class UseDotProduct(Rule):
             sch.decline("the sum's length is open")
         elif steps(product, row.width) < 2:
             sch.decline("the sum is too short to gain")
+        elif _is_streamed(sch, product):
+            sch.decline("it has too few rows to pay for regrouping an operand in each call")
         else:
             return row
         return None
+
+
+def _is_streamed(sch: Schedule, product: Contraction) -> bool:
+    """Whether the right operand varies and is hardly reused, and a vector can run along the sum."""
+    varies = not all(sch.is_constant(read.buffer) for read in product.right.reads)
+    is_along = all(x.is_contiguous_along(product.depth) for x in (product.left, product.right))
+    return varies and is_along and product.sizes[1] < _FEW_ROWS

@@ -17,7 +17,7 @@ from metasched.rules import (
     divisors,
 )
 
-from .copies import absorb_producers
+from .copies import absorb_producers, absorbable
 from .next_panel import NEXT_PANEL
 from .prefetch_lowering import NEXT_ROWS
 
@@ -89,7 +89,9 @@ def _places(
     slides = any(len(axes) > 1 for axes in read.dim_axes)  # A window: neighbours share its lines.
     if (info.reuse(read) < 2 or slides) and not is_strided:
         return Choice(["in place"])
-    pays = is_strided or (not is_packed and info.reuse(read) >= _WORTH_A_COPY)
+    # Packing costs nothing where it takes the place of another copy.
+    is_copied = any(x.node.writes[0].source.same_as(read.buffer) for x in absorbable(sch, block))
+    pays = is_strided or (not is_packed and (is_copied or info.reuse(read) >= _WORTH_A_COPY))
     # A panel is packed again for each block of rows, and the threads may share those out.
     is_repeated = any(not level and a not in read.axes for a, level in plan.open_levels.items())
     is_repeated |= _repeats(sch, block, plan, read) > sch.target.threads

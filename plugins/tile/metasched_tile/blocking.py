@@ -20,6 +20,7 @@ class Blocking:
     target: CpuTarget
     vector_axis: int
     register_tile: tuple[int, ...]
+    has_constant_panels: bool
 
     @property
     def counts(self) -> list[int]:
@@ -49,6 +50,10 @@ class Blocking:
         if math.prod(counts[axis] for axis in rows) > 1:  # Else nothing is used twice.
             one_row, axes = dict.fromkeys(others, 1), fixed(columns, *self._summed)
             self._shrink(inner, axes, self._panels, one_row, _PANEL_SHARE)
+            # Narrow panels that are packed as they are needed can be fetched one ahead.
+            is_near = self._bytes(self._strips, inner) <= _PANEL_SHARE * self.target.l2_bytes
+            if sharing == "columns" and is_near and fixed(columns) and not self.has_constant_panels:
+                inner[columns] = 1
         if sharing == "rows":
             self._shrink(inner, fixed(*rows), self._strips or self._panels, {}, _STRIP_SHARE)
         shared = [columns, *rows] if sharing == "columns" else [*rows, columns]

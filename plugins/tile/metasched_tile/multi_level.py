@@ -53,7 +53,9 @@ class MultiLevelTiling(Rule):
         widest = min(self.max_vectors, most_vectors(info, vector_axis))
         shapes = register_tiles(geometry, limit, widest, self.spread)
         register_tile = sch.sample("registers", shapes)
-        blocking = Blocking(info, target, vector_axis, register_tile)
+        panels = (read.buffer for read in info.reads if read.stride(vector_axis))
+        is_constant = all(map(sch.is_constant, panels))
+        blocking = Blocking(info, target, vector_axis, register_tile, is_constant)
         sharings: list[Sharing] = ["columns", "rows"]
         sharing = sch.sample("sharing", Choice(sharings, default=blocking.preferred_sharing()))
 
