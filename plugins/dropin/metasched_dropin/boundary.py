@@ -82,7 +82,7 @@ class Split:
             value = node.meta.get("val")
             if node not in seen and node.op == "call_function" and not self._is_size(value):
                 seen.add(node)
-                if torch.is_tensor(value) and not _is_view(node):
+                if torch.is_tensor(value) and not is_view(node):
                     yield node
                 else:
                     yield from self._results(node.all_input_nodes, seen)
@@ -247,8 +247,12 @@ def _require_plain(graph: Any) -> None:
                 raise UsageError("it has sparse, nested or quantised tensors.")
 
 
+def addresses_memory(graph: Any) -> bool:
+    return any(node.target in _ADDRESSING for node in graph.nodes)
+
+
 def _offsets(graph: Any, given: Sequence[Node], results: Sequence[Node]) -> dict[int, int]:
-    if not any(node.target in _ADDRESSING for node in graph.nodes):
+    if not addresses_memory(graph):
         return {}
     if any(_hint(x.meta["val"].storage_offset()) != 0 for x in results):
         raise UsageError("it addresses memory that is not one tensor's.")
@@ -268,9 +272,9 @@ def _has_effect(node: Node) -> bool:
     return bool(node.op == "call_function" and (node.target is _CHECK or node.is_impure()))
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.args[0])
+        return is_view(node.args[0])
     return bool(getattr(node.target, "is_view", False))
 
 
@@ -278,7 +282,7 @@ def computes(node: Node) -> bool:
     """Whether it makes tensors from tensors, and is no view."""
     sides = (node.meta.get("val"), [x.meta.get("val") for x in node.all_input_nodes])
     has_tensors = all(any(map(torch.is_tensor, pytree.tree_leaves(side))) for side in sides)
-    return has_tensors and node.target is not operator.getitem and not _is_view(node)
+    return has_tensors and node.target is not operator.getitem and not is_view(node)
 
 
 def _order(value: Any) -> list[int] | None:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import CompileContext, TracingContext
 
 from metasched import UsageError, unknown
@@ -20,6 +19,7 @@ from metasched_runtime import host
 
 from .callers import Caller
 from .graphs import CompiledGraph, UncompiledGraph, first_line
+from .saving import partition
 
 _UNTIL_IT_CONVERGES = {"time": 3600}
 _MODES: dict[str, dict[str, Any]] = {
@@ -72,7 +72,7 @@ def torch_backend(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions={torch.ops.aten.native_dropout.default: _dropout},
     )
     try:

@@ -13,7 +13,7 @@ from tvm import ir, tirx
 
 from metasched.rules import CpuTarget, Target, constant, evaluate, find, substitute
 
-from .prefetch_lowering import prefetch
+from .prefetch_call import prefetch, with_prefetches
 
 NEXT_PANEL = "prefetch_next_panel"
 
@@ -41,7 +41,7 @@ def fetch_next_panels(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body)
 
     body = tvm_ffi.structural_map(func.body, (tirx.For, with_fetches)) if fetches else func.body
-    return func.with_body(body)
+    return with_prefetches(func, body)
 
 
 def _nests(node: tirx.Stmt, around: Nest) -> Iterator[tuple[Nest, tirx.BufferStore]]:

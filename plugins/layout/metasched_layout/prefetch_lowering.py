@@ -14,17 +14,18 @@ from tvm import ir, tirx
 
 from metasched.rules import CpuTarget, Target, constant, evaluate, find, substitute
 
+from .prefetch_call import prefetch, with_prefetches
+
 AHEAD = "prefetch_ahead"
 NEXT_ROWS = "prefetch_next_rows"
 
-_READ, _SECOND_LEVEL, _DATA = 0, 2, 1
 _LINE = 64
 
 
 def insert_prefetches(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     if not isinstance(target, CpuTarget):
         return func
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _prefetching)))
+    return with_prefetches(func, tvm_ffi.structural_map(func.body, (tirx.For, _prefetching)))
 
 
 def _prefetching(loop: tirx.For) -> tirx.Stmt:
@@ -93,14 +94,6 @@ def _next_rows(copy: tirx.For, count: int, stride: int, length: int) -> tirx.Stm
 
 def _is_lanes(loop: tirx.For) -> bool:
     return bool(loop.kind == tirx.ForKind.VECTORIZED)
-
-
-def prefetch(buffer: ir.Var, index: Any, ahead: Any) -> tirx.Stmt:
-    """Past the operand's end lies another weight or nothing at all. A prefetch never faults."""
-    address = tirx.call_intrin("handle", "tirx.address_of", tirx.BufferLoad(buffer, [index]))
-    address = tirx.call_intrin("handle", "tirx.handle_add_byte_offset", address, ahead)
-    fetch = tirx.call_intrin("void", "tirx.prefetch", address, _READ, _SECOND_LEVEL, _DATA)
-    return tirx.Evaluate(fetch)
 
 
 def _streams(

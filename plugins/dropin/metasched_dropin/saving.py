@@ -1,0 +1,49 @@
+"""Which tensors a forward graph saves for its backward graph, and in which layout."""
+
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import Node
+
+from .boundary import addresses_memory, is_view
+
+aten = torch.ops.aten
+
+
+def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
+    """Only our two graphs see a saved tensor, so images stay channels-last, as kernels make them."""
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    if not addresses_memory(joint.graph):
+        outputs = forward.graph.output_node().args[0]
+        saved = _images(forward.graph).intersection(outputs[num_fwd_outputs:])
+        saved -= {_base(x) for x in outputs if isinstance(x, Node) and is_view(x)}
+        saved -= set(outputs[:num_fwd_outputs])
+        taken = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
+        for node in (x for x in saved if x.name in taken):
+            node.meta["val"] = taken[node.name].meta["val"] = _channels_last(node.meta["val"])
+        for node in backward.graph.find_nodes(op="call_function", target=aten.view.default):
+            node.target = aten.reshape.default if saved else node.target
+        backward.recompile()
+    return forward, backward
+
+
+def _images(graph: Any) -> set[Node]:
+    """The results of convolutions, and what is made of them without a view."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        is_made_of = not found.isdisjoint(node.all_input_nodes) and not is_view(node)
+        if is_made_of or node.target is aten.convolution.default:
+            found.add(node)
+    return {x for x in found if torch.is_tensor(value := x.meta.get("val")) and value.dim() == 4}
+
+
+def _base(node: Node) -> Node:
+    return _base(node.args[0]) if is_view(node) else node
+
+
+def _channels_last(value: Any) -> Any:
+    with value.fake_mode:
+        return value.new_empty([value.shape[dim] for dim in (0, 2, 3, 1)]).permute(0, 3, 1, 2)
