@@ -1,5 +1,6 @@
 """Making a kernel's stray memory accesses show, where they might otherwise pass unnoticed."""
 
+import contextlib
 import ctypes
 import mmap
 
@@ -9,27 +10,31 @@ from metasched_runtime.signature import Array
 
 _M_PERTURB = -6
 _PROT_NONE = 0
+_MADV_HUGEPAGE = 14
 
 
 def fenced(array: Array) -> Array:
     """A copy that ends at an inaccessible page, and starts within a page of another."""
+    return _copy_before_a_fence(array, 0)
+
+
+def misaligned(array: Array) -> Array:
+    """A copy that starts one element past a vector's boundary."""
+    return _copy_before_a_fence(array, -(array.size + 1) % 64 * array.itemsize)
+
+
+def _copy_before_a_fence(array: Array, gap: int) -> Array:
     page = mmap.PAGESIZE
-    inner = -(-array.nbytes // page) * page
+    inner = -(-(array.nbytes + gap) // page) * page
     memory = mmap.mmap(-1, inner + 2 * page, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # Faults of small pages take longer than the copying.
+        memory.madvise(_MADV_HUGEPAGE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for offset in (0, page + inner):
         ctypes.CDLL(None).mprotect(
             ctypes.c_void_p(start + offset), ctypes.c_size_t(page), _PROT_NONE
         )
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + inner - array.nbytes)
-    copy[...] = array
-    return copy
-
-
-def misaligned(array: Array) -> Array:
-    """A copy that starts one element past a vector's boundary."""
-    memory = fenced(np.zeros(array.size + 1 + -(array.size + 1) % 64, array.dtype))
-    copy = memory[1 : 1 + array.size].reshape(array.shape)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, page + inner - gap - array.nbytes)
     copy[...] = array
     return copy
 

@@ -54,7 +54,17 @@ class Comparison:
     @cached_property
     def _gaps(self) -> Values:
         """Between the kernels and the framework. If there are none, the graph is never run."""
-        return {k: self._apart(k, x, self.special.outputs[k]) for k, x in self.outputs.items()}
+        return {k: self._gap(k, x, self.special.outputs[k]) for k, x in self.outputs.items()}
+
+    @np.errstate(all="ignore")
+    def _gap(self, name: str, actual: Array, expected: Array) -> Array:
+        if actual.dtype != np.float32 or not actual.ndim:
+            return self._apart(name, actual, expected)
+        # Nearly all are plainly near, and need not be widened.
+        is_near = np.abs(actual - expected) < self.share / 2 * np.abs(expected)
+        gaps = ~(is_near | (actual == expected) | (np.isnan(actual) & np.isnan(expected)))
+        gaps[gaps] = self._apart(name, actual[gaps], expected[gaps])
+        return gaps
 
     @cached_property
     def _intervals(self) -> dict[str, Interval]:
