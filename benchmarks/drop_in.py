@@ -2,7 +2,8 @@
 
     python benchmarks/drop_in.py [CASE...] [--time 120] [--work DIR]
 
-Each case starts from an empty store and cache. A time of 0 only builds.
+Each case starts from an empty store and cache. A time of 0 only builds. The packaged models get
+no keywords at all.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import onnxruntime
 import metasched
 import timing
 from metasched_runtime import host
-from whole_programs import PROGRAMS
+from whole_programs import PACKAGED, PROGRAMS
 
 MEAN, LEAST = 1.1, 1.0
 
@@ -29,7 +30,7 @@ MEAN, LEAST = 1.1, 1.0
 def session_ratio(name: str, seconds: float, work: Path) -> float:
     path, inputs = work / f"{name}.onnx", work / f"{name}.npz"
     if not inputs.exists():
-        np.savez(inputs, **PROGRAMS[name](path))
+        np.savez(inputs, **(PROGRAMS | PACKAGED)[name](path))
     feed, options = dict(np.load(inputs)), onnxruntime.SessionOptions()
     options.intra_op_num_threads = host.cores()
     theirs = onnxruntime.InferenceSession(path, options)
@@ -41,9 +42,8 @@ def session_ratio(name: str, seconds: float, work: Path) -> float:
     }
     dims = {dim: (max(1, size // 2), 2 * size - 1) for dim, size in sizes.items()}
     start = time.perf_counter()
-    ours = metasched.InferenceSession(
-        path, options, time=seconds or None, dims=dims, sample_inputs=feed
-    )
+    given = {"time": seconds or None, "dims": dims, "sample_inputs": feed}
+    ours = metasched.InferenceSession(path, options, **({} if name in PACKAGED else given))
     took = time.perf_counter() - start
     # Kokoro's waveform is chaotic: ONNX Runtime's own optimiser moves it by its whole range.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -52,6 +52,7 @@ def session_ratio(name: str, seconds: float, work: Path) -> float:
         allowed = max(1e-3 * np.ptp(expected), 2 * np.abs(plain - expected).max())
         np.testing.assert_allclose(mine, expected, rtol=0, atol=allowed)
     own, other = timing.race([partial(x.run, None, feed) for x in (ours, theirs)], 5)
+    assert not (report := metasched.explain(ours)).framework_calls, report
     outside = f"{len(ours.fallbacks)} ({sum(node.share for node in ours.fallbacks):.0%})"
     times = f"{1e3 * other:.2f} | {1e3 * own:.2f}"
     print(f"| {name} | {took:.0f} s | {outside} | {times} | {other / own:.2f} |")
@@ -68,7 +69,7 @@ def overhead_ratio() -> float:
 
 
 def main() -> None:
-    names = ["overhead", *PROGRAMS]
+    names = ["overhead", *PROGRAMS, *PACKAGED]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--time", type=float, default=120, help="seconds of tuning for each")
@@ -80,7 +81,7 @@ def main() -> None:
     for name in options.cases or names:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(METASCHED_CACHE=folder, METASCHED_DB=f"{folder}/records.db")
-            if name in PROGRAMS:
+            if name != "overhead":
                 ratios[name] = session_ratio(name, options.time, options.work or Path(folder))
             else:
                 ratios[name] = overhead_ratio()

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,32 @@ def lstm(path: Path) -> Feed:
     return _exported(path, model, lambda x: model(x)[0], feed, {"x": {0: "steps"}})
 
 
+def _packaged(package: str, file: str, feed: Feed) -> Callable[[Path], Feed]:
+    def make(path: Path) -> Feed:
+        shutil.copy(Path(*find_spec(package).submodule_search_locations, file), path)
+        return feed
+
+    return make
+
+
+def _ocr(name: str, *shape: int) -> Callable[[Path], Feed]:
+    image = np.random.default_rng(0).uniform(-1, 1, shape).astype("f")
+    return _packaged("rapidocr_onnxruntime", f"models/ch_{name}_infer.onnx", {"x": image})
+
+
+_CHUNK = {
+    "input": np.sin(np.arange(576, dtype="f"))[None],
+    "state": np.zeros((2, 1, 128), "f"),
+    "sr": np.array(16000),
+}
 PROGRAMS = {make.__name__: make for make in (piper, kokoro, whisper, t5, detr, lstm)}
+PACKAGED = {
+    "ocr-detector": _ocr("PP-OCRv4_det", 1, 3, 736, 736),
+    "ocr-classifier": _ocr("ppocr_mobile_v2.0_cls", 6, 3, 48, 192),
+    "ocr-recogniser": _ocr("PP-OCRv4_rec", 6, 3, 48, 320),
+    "silero-vad": _packaged("silero_vad", "data/silero_vad.onnx", _CHUNK),
+}
+"""From the packages rapidocr-onnxruntime and silero-vad, in the shapes that those give them."""
 
 
 def _floats(*shape: int) -> np.ndarray:

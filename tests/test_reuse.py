@@ -90,7 +90,7 @@ def test_candidates_that_pack_alike_share_the_code_that_packs():
         recipe = Recipe(pinned={"b0/multi-level-tiling/registers": tile})
         func = testing.load_space("cpu").run(workload, target, recipe).func
         module = lower(metasched.stage(workload, func).module, target)
-        return codegen.object_for_each_function(module, target)
+        return list(codegen.object_for_each_function(module, target).values())
 
     (prepare, run), taller, wider = map(objects, [(2, 16, 1), (4, 16, 1), (2, 32, 1)])
     assert taller[0] is prepare and taller[1] != run

@@ -1,9 +1,7 @@
 """Running the library of an artifact for a processor."""
 
-import contextlib
 import functools
 import math
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,14 +14,14 @@ from metasched_runtime import host
 from metasched_runtime.arrays import aligned, empty
 from metasched_runtime.dlpack import type_code
 from metasched_runtime.errors import ArtifactError
-from metasched_runtime.executable import WEIGHTS, Executable
+from metasched_runtime.executable import WEIGHTS, WEIGHTS_INDEX, Executable
 from metasched_runtime.native.functions import Library
 from metasched_runtime.signature import Array, Signature
+from metasched_runtime.weights import open_weights
 
 LIBRARY = "kernel.so"
 
 _DLPACK_BFLOAT = 4
-_MADV_HUGEPAGE, _MADV_COLLAPSE, _MADV_POPULATE_READ = 14, 25, 22
 
 
 class CpuExecutable(Executable):
@@ -95,19 +93,8 @@ def open_linked(
     threads: int | None = None,
 ) -> Sequence[Executable]:
     library = _open_library(files, target, threads)
-    weights = _map_weights(files[WEIGHTS])
+    weights = open_weights(files[WEIGHTS], files.get(WEIGHTS_INDEX))
     return [_Entry(library, len(s.outputs), n, weights) for n, s in enumerate(signatures)]
-
-
-def _map_weights(path: Path) -> Array:
-    """All processes share the one copy in the page cache."""
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    # Weights stream faster from huge pages, and the first call should meet no page faults.
-    for advice in (_MADV_HUGEPAGE, _MADV_COLLAPSE, _MADV_POPULATE_READ):
-        with contextlib.suppress(OSError):  # Not every kernel and file system takes each.
-            memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
 
 
 def _open_library(

@@ -43,8 +43,6 @@ class Plan:
     """Whether the block now writes to a private buffer under its OUTPUT loop."""
     intrinsic: str | None = None
     """The intrinsic that will replace the lanes. It reads memory, so nothing may be inlined."""
-    intrinsic_threads: int | None = None
-    """On a GPU, how many threads carry it out together, along `threadIdx.x`. By default a warp."""
     staged: list[Block] = field(default_factory=list)
     """Copies of operands that a rule has made and placed. Other rules leave them where they are."""
     roles: defaultdict[Role, list[Loop]] = field(default_factory=lambda: defaultdict(list))
@@ -53,6 +51,8 @@ class Plan:
     """For each open axis, which of its `tiles` is only typical: that loop runs to the end."""
     steps: int | None = None
     """How many steps of the reduction to unroll by default, where its owner knows best."""
+    intrinsic_threads: int | None = None
+    """On a GPU, how many threads carry out `intrinsic`, along `threadIdx.x`. By default a warp."""
 
     def multiple(self, axis: int) -> int:
         """What the axis's extent must be a multiple of, for its tiles to need no predicate."""

@@ -19,6 +19,7 @@ from metasched.measure.model_bench import ModelBench
 from metasched.measure.weights import PACKED_BYTES_A_SECOND
 from metasched.plugins.backend import WEIGHTS
 from metasched.workers.pool import Limits
+from metasched_runtime.executable import WEIGHTS_INDEX
 from metasched_runtime.signature import Signature
 from metasched_runtime.sizes import value_of
 
@@ -75,10 +76,13 @@ class ModelLinker(ModelBench, Linker):
         if isinstance(kernels, Failure):
             return kernels
         _log.info("packing the weights and linking")
-        variants, weights = probes.entries(self._model), bench.new_folder()
-        entries = self._alone(
-            partial(packing.pack_weights, bench.checker, variants, kernels, self._weights, weights)
+        variants, weights, index = (
+            probes.entries(self._model),
+            bench.new_folder(),
+            bench.new_folder(),
         )
+        pack = partial(packing.pack_weights, bench.checker, variants, kernels, self._weights)
+        entries = self._alone(partial(pack, weights, index))
         if isinstance(entries, Failure):
             return entries
 
@@ -94,4 +98,4 @@ class ModelLinker(ModelBench, Linker):
         libraries = all_or_failure(bench.workers.map(list(map(job, bench.builders)), limits))
         if isinstance(libraries, Failure):
             return libraries
-        return [files | {WEIGHTS: weights} for files in libraries]
+        return [files | {WEIGHTS: weights, WEIGHTS_INDEX: index} for files in libraries]

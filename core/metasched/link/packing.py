@@ -1,6 +1,7 @@
 """Packing a model's weights and linking its kernels. All of this runs in workers."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,11 +26,12 @@ def pack_weights(
     kernels: Sequence[Built],
     weights: WeightFiles,
     path: Path,
+    index: Path,
 ) -> list[Entry]:
     """Write every constant to `path`, as its kernel wants it. Equal ones are written once."""
     executables = [builder.open(built) if built.signature.packed else None for built in kernels]
     signatures = [built.signature for built in kernels]
-    offsets: dict[bytes, int] = {}
+    offsets: dict[str, tuple[int, int]] = {}
     done: dict[tuple[int, tuple[str, ...]], list[int]] = {}
 
     def prepared(call: Call, file: BinaryIO) -> list[int]:
@@ -46,17 +48,19 @@ def pack_weights(
         places = [[prepared(call, file) for call in variant.calls] for variant in variants]
         file.write(bytes(ALIGNMENT))  # A model without weights still needs an address for them.
         size = file.tell()
+    index.write_text(json.dumps([(*place, digest) for digest, place in offsets.items()]))
     return [lay_out(v, signatures, row, size) for v, row in zip(variants, places, strict=True)]
 
 
-def _append(file: BinaryIO, array: Array, offsets: dict[bytes, int]) -> int:
+def _append(file: BinaryIO, array: Array, offsets: dict[str, tuple[int, int]]) -> int:
+    """Even an empty one gets an offset of its own."""
     content = array.reshape(-1).view(np.uint8).data
-    digest = hashlib.sha256(content).digest()
+    digest = hashlib.sha256(content).hexdigest()
     if digest not in offsets:
-        offsets[digest] = file.tell()
+        offsets[digest] = file.tell(), array.nbytes
         file.write(content)
-        file.write(bytes(padded(array.nbytes) - array.nbytes))
-    return offsets[digest]
+        file.write(bytes(padded(array.nbytes or 1) - array.nbytes))
+    return offsets[digest][0]
 
 
 @dataclass(frozen=True)

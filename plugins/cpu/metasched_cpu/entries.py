@@ -1,7 +1,7 @@
 """A model's calls as tables in C, for entry.h to run."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +20,7 @@ _IN_C = {
 
 
 def as_kernel(code: bytes, number: int) -> bytes:
-    """An object's `run` under a symbol of its own. That is as long, so nothing in the file moves."""
+    """An object's `run` under a symbol of its own. That is as long, so nothing moves."""
     return code.replace(b"__tvm_ffi_run\0", f"{_symbol(number)}\0".encode())
 
 
@@ -36,7 +36,10 @@ def render(kernels: Sequence[Signature], entries: Sequence[Entry]) -> str:
             f"__typeof__(__tvm_ffi_run) {_symbol(number)};",
             f"static const Kernel {name} = {{{_symbol(number)}, {_counted('Type', parameters)}}};",
         ]
-    tables = [_Table(entry, kernels, n) for n, entry in enumerate(entries)]
+    places = (place for entry in entries for step in entry.steps for place in step.places)
+    offsets = sorted({int(place.at) for place in places if place.pool == "weights"})
+    weights: dict[Extent, int] = {offset: n for n, offset in enumerate(offsets)}
+    tables = [_Table(entry, kernels, weights, n) for n, entry in enumerate(entries)]
     lines += [
         *(table.definitions for table in tables),
         f"static const Entry entries[] = {{{', '.join(table.text for table in tables)}}};",
@@ -55,7 +58,11 @@ def render(kernels: Sequence[Signature], entries: Sequence[Entry]) -> str:
 class _Table:
     """One entry, and the function that computes its values from a call's open sizes."""
 
-    def __init__(self, entry: Entry, kernels: Sequence[Signature], number: int) -> None:
+    def __init__(
+        self, entry: Entry, kernels: Sequence[Signature], weights: Mapping[Extent, int], number: int
+    ) -> None:
+        self._weights = weights
+        """The position of each among all, by its offset."""
         self._kernels, self._number, function = kernels, number, f"evaluate{number}"
         self._places: list[str] = []
         """Of all its steps. The compiler takes many times longer over an array for each."""
@@ -91,7 +98,8 @@ class _Table:
         return f"{{{_dtype(argument)}, {shape}, {past}}}"
 
     def _place(self, place: Place) -> str:
-        return f"{{{place.pool.upper()}, {self._at(place.at)}, {self._at(place.offset)}}}"
+        offset = self._weights[place.at] if place.pool == "weights" else self._at(place.offset)
+        return f"{{{place.pool.upper()}, {self._at(place.at)}, {offset}}}"
 
     def _step(self, step: Step) -> str:
         places = f"places{self._number} + {len(self._places)}"

@@ -15,7 +15,7 @@ typedef int Value;
 
 typedef struct { DLDataType dtype; int32_t rank; int64_t *shape; } Type;
 typedef struct { DLDataType dtype; int32_t rank; const Value *shape; int past; } Argument; /* `past` is -1, or what it extends. */
-typedef struct { Pool pool; Value at, offset; } Place;
+typedef struct { Pool pool; Value at, offset; } Place; /* A weight's `offset` is its position among all. */
 typedef struct { TVMFFISafeCallType run; int count; const Type *parameters; } Kernel;
 typedef struct { int operand; Value count, floor, limit; const char *user; } Bound;
 typedef struct {
@@ -119,8 +119,13 @@ static int check(const Bound *bound, const DLTensor *indices, const int64_t *val
   return 0;
 }
 
+/* `weights` holds their bytes, or as 64-bit numbers the address of each. */
+static char *weight(const DLTensor *weights, const Place *place, int64_t at) {
+  return weights->dtype.bits == 64 ? (char *)((const intptr_t *)weights->data)[place->offset] : (char *)weights->data + at;
+}
+
 /* The kernels check nothing, and take open sizes as numbers, so the tensors' shapes go unread. */
-static int run_step(const Step *step, char *const *arguments, char *weights, char *scratch, const int64_t *values) {
+static int run_step(const Step *step, char *const *arguments, const DLTensor *weights, char *scratch, const int64_t *values) {
   const Kernel *kernel = step->kernel;
   DLTensor tensors[kernel->count];
   TVMFFIAny operands[kernel->count], result = {0};
@@ -132,7 +137,7 @@ static int run_step(const Step *step, char *const *arguments, char *weights, cha
       operands[i] = (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = at};
       continue;
     }
-    char *data = pool == ARGUMENT ? arguments[at] + values[step->places[i].offset] : (pool == WEIGHTS ? weights : scratch) + at;
+    char *data = pool == ARGUMENT ? arguments[at] + values[step->places[i].offset] : pool == WEIGHTS ? weight(weights, &step->places[i], at) : scratch + at;
     tensors[i] = (DLTensor){data, {kDLCPU, 0}, type->rank, type->dtype, type->shape, NULL, 0};
     operands[i] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[i]};
   }
@@ -175,7 +180,7 @@ static int run_model(const Entry *entries, const TVMFFIAny *args, int count) {
   carry_caches_over(entry, arguments, values);
   int status = 0;
   for (int i = 0; !status && i < entry->step_count; i++)
-    status = run_step(&entry->steps[i], arguments, as_tensor(&args[1])->data, scratch->memory, values);
+    status = run_step(&entry->steps[i], arguments, as_tensor(&args[1]), scratch->memory, values);
   return_scratch(scratch);
   return status;
 }

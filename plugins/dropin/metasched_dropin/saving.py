@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
-    """Only our two graphs see a saved tensor, so images stay channels-last, as kernels make them."""
+    """Only these two graphs see a saved tensor, so images stay channels-last, as in kernels."""
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )

@@ -2,10 +2,12 @@ import math
 
 import numpy as np
 import pytest
-from tvm import ir, te
+import tvm_ffi
+from tvm import ir, te, tirx
 
 import metasched
 from metasched import testing
+from metasched.rules import substitute
 from metasched_fastmath import functions
 
 BOUND = 5e-7
@@ -116,5 +118,10 @@ def test_one_plus_erf_as_a_gpu_computes_it(tmp_path):
     assert "erf" not in calls(testing.draw(elementwise(lambda v: 1 + te.erf(v)), "cuda", gpu))
     assert "erf" in calls(testing.draw(elementwise(te.erf), "cuda", gpu))
     x = np.float32([*SPECIAL, *np.linspace(-12, 12, 1 << 16)])
-    y = load(elementwise(lambda v: functions.one_plus_erf(v.asobject()), x.size), tmp_path)(x)
+
+    def spelt_out(v):  # A workload cannot hold a Let.
+        inlined = (tirx.Let, lambda let: substitute(let.body, {let.var: let.value}))
+        return tvm_ffi.structural_map(functions.one_plus_erf(v.asobject()), inlined)
+
+    y = load(elementwise(spelt_out, x.size), tmp_path)(x)
     np.testing.assert_allclose(y, 1 + EXACT["erf"](x.astype("f8")), rtol=0, atol=BOUND)

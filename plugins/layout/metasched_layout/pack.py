@@ -74,8 +74,7 @@ def _is_read_one_way(sch: Schedule, info: BlockInfo, read: Access, plan: Plan) -
 
 def _streams(sch: Schedule, info: BlockInfo, read: Access) -> bool:
     """Whether it is read once, or is a weight that a model's kernel for one row may share."""
-    is_open = any(axis.is_open for axis in info.axes)
-    return info.reuse(read) < 2 or (is_open and sch.whole.is_cold and sch.is_constant(read.buffer))
+    return info.reuse(read) < 2 or (sch.whole.is_cold and sch.is_constant(read.buffer))
 
 
 def _places(

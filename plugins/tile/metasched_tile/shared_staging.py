@@ -124,6 +124,8 @@ def _widths(copy: BlockInfo | None, operand: Access, row: Loop) -> list[int]:
     for read in copy.reads:
         if read.stride(last) != 1 or read.is_gather or _starts_anywhere(read):
             return [1]
+        if find(read.indices, tirx.Select):  # TVM's CUDA for a vector of such indices is invalid.
+            return [1]
         others = (read.stride(axis) for axis in read.axes - {last})
         start = evaluate(read.indices[-1], {})
         common = math.gcd(common, read.shape[-1], read.period(last) or 0, start, *others)
