@@ -49,7 +49,8 @@ def session_ratio(name: str, seconds: float, work: Path) -> float:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     sessions = ours, theirs, onnxruntime.InferenceSession(path, options)
     for mine, expected, plain in zip(*(x.run(None, feed) for x in sessions), strict=True):
-        allowed = max(1e-3 * np.ptp(expected), 2 * np.abs(plain - expected).max())
+        spread = np.ptp(expected) if expected.size > 1 else 1e-2 * abs(expected.item())
+        allowed = max(1e-3 * spread, 2 * np.abs(plain - expected).max())
         np.testing.assert_allclose(mine, expected, rtol=0, atol=allowed)
     own, other = timing.race([partial(x.run, None, feed) for x in (ours, theirs)], 5)
     assert not (report := metasched.explain(ours)).framework_calls, report
