@@ -59,7 +59,8 @@ int __tvm_ffi_guarded_run(void *self, const TVMFFIAny *args, int32_t count, TVMF
   for (int i = 0; i < count; i++) {
     const DLTensor *tensor = as_tensor(&args[i]);
     begins[i] = tensor ? begin(tensor) : 0, ends[i] = tensor ? end(tensor) : 0;
-    if (tensor && begins[i] & (item_bytes(tensor) - 1)) return refuse("an array's elements are misaligned");
+    /* Loads may be at any address, and weights that are mapped from a checkpoint often are. */
+    if (tensor && i >= first_output && begins[i] & (item_bytes(tensor) - 1)) return refuse("an output's elements are misaligned");
     for (int j = 0; i >= first_output && j < i; j++) {
       if (begins[i] >= ends[j] || begins[j] >= ends[i]) continue;
       if (begins[i] != begins[j] || !metasched_extends || !metasched_extends(args, i, j))

@@ -53,3 +53,12 @@ def test_a_choice_does_not_unguard_its_loads(tmp_path):
 
     y = built([x, te.compute((100_000,), element)], tmp_path)(np.zeros(5, "f"))
     np.testing.assert_array_equal(y, [1] * 5 + [7] * 99_995)
+
+
+def test_loops_that_are_contiguous_together_are_transposed_as_one(tmp_path):
+    """27 elements, so that the second square overlaps the first."""
+    w = te.placeholder((16, 3, 3, 3), name="w")
+    tensors = [w, te.compute((3, 3, 3, 16), lambda c, r, s, o: w[o, c, r, s])]
+    x = np.random.default_rng(0).random((16, 3, 3, 3), "float32")
+    np.testing.assert_array_equal(built(tensors, tmp_path)(x), np.moveaxis(x, 0, -1))
+    assert "vinsertps" not in assembly(tensors)

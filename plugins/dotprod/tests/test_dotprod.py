@@ -5,6 +5,7 @@ instruction itself is looked for in the assembly.
 """
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import pytest
 import metasched
 from dotprod_cases import channels_first, clipped, dense
 from metasched import testing
-from metasched.commands import schedules_of
+from metasched.backends import stage
+from metasched.commands import Registry, make_builder, schedules_of
 from metasched_dotprod.instructions import INSTRUCTIONS, runs_on
 from metasched_runtime.artifact import Artifact
 
@@ -211,3 +213,22 @@ def test_explain_gives_the_other_reasons(cli):
 def test_without_the_plugin_the_space_says_what_is_needed():
     with pytest.raises(metasched.UsageError, match="plugin 'dotprod' is needed"):
         metasched.sample("paper:GMM", space=SPACE, disable_plugins=["dotprod"])
+
+
+def test_weights_that_vary_are_read_in_place_for_one_row_and_as_words_for_more():
+    def linear(rows):
+        return f"einsum:ik,jk->ij:i={rows},j=96,k=64,dtype=bfloat16"
+
+    target = testing.processor("cooperlake")
+    one, many = (testing.draw(linear(rows), SPACE, target) for rows in (1, 32))
+    assert not any(step.op == "tensorize" for step in one.trace().steps)
+    builder = make_builder(Registry.discover(), "cpu:cooperlake", 2)
+    staged = replace(stage(many.workload, many.func), lowerings=builder.lowerings)
+    code = builder.backend.source(staged, target)
+    assert "vdpbf16ps" in code and len(re.findall("vpinsr[wd]", code)) < 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_words_that_are_loaded_whole_are_right(dtype):
+    conforms(f"einsum:ik,jk->ij:i=9,j=40,k=136,dtype={dtype}", target_for("cooperlake"))

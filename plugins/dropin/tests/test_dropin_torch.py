@@ -349,3 +349,46 @@ def test_an_artifact_is_explained(tmp_path):
     assert [x.op_type for x in graph.fallbacks] == ["aten.cummax.default"]
     with pytest.raises(metasched.UsageError, match="not a Net"):
         metasched.explain(Net(1, 1))
+
+
+ON_PYTORCHS_THREADS = """
+import os, pathlib, torch, metasched
+
+def threads():
+    return [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")]
+
+torch.set_num_threads(2)
+torch.set_grad_enabled(False)
+x = torch.randn(256, 256)
+fast, expected = torch.compile(lambda x: x @ x, backend="metasched"), (x @ x).numpy()
+assert abs(fast(x).numpy() - expected).max() < 1e-3
+assert metasched.explain(fast).compiled_calls and "metasched\\n" not in threads()
+if not (child := os.fork()):  # OpenMP would hang here.
+    os._exit(int(abs(fast(x).numpy() - expected).max() > 1e-3))
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_kernels_run_on_pytorchs_threads_except_after_a_fork():
+    subprocess.run([sys.executable, "-c", ON_PYTORCHS_THREADS], check=True, timeout=120)
+
+
+def test_weights_at_odd_addresses_are_read_in_place(monkeypatch):
+    """As those of a checkpoint that is mapped from its file may be."""
+    layer, x = nn.Linear(64, 64), torch.randn(8, 64)
+    odd = torch.frombuffer(bytearray(1 + 4 * 64 * 64), dtype=torch.float32, offset=1)
+    layer.weight.data = odd.view(64, 64).copy_(layer.weight.detach())
+    monkeypatch.delattr(metasched.Kernel, "_call_with_care")
+    assert_same(fast := compiled(layer), layer, x)
+    assert_compiled(fast, graphs=1, calls=1)
+
+
+def test_a_saved_image_may_be_viewed():
+    def loss(net, x):
+        image = net(x)
+        flat = torch.tanh(image).view(len(x), -1)
+        return (flat * flat).mean() + image.sigmoid().mean()
+
+    net = nn.Sequential(nn.Conv2d(4, 8, 3), nn.GroupNorm(2, 8), nn.SiLU(), nn.Conv2d(8, 6, 1))
+    fast = assert_trains_alike(net, loss, [(torch.randn(2, 4, 9, 9),) for _ in range(2)])
+    assert_compiled(fast, graphs=2, calls=4)

@@ -22,7 +22,9 @@ from .next_panel import NEXT_PANEL
 from .prefetch_lowering import NEXT_ROWS
 
 _WORTH_A_COPY = 48  # Uses of each element, from which a copy at run time should pay.
+_COPY_IS_FREE = 256
 _HARDLY_REUSED = 8
+_FEW_REPEATS = 3  # A copy of the whole goes through memory, and costs as much as so many.
 _FROM_AFAR = 256 << 10  # Bytes of an operand that is unlikely to be in a core's own caches.
 
 
@@ -92,17 +94,17 @@ def _places(
     is_copied = any(x.node.writes[0].source.same_as(read.buffer) for x in absorbable(sch, block))
     pays = is_strided or (not is_packed and (is_copied or info.reuse(read) >= _WORTH_A_COPY))
     # A panel is packed again for each block of rows, and the threads may share those out.
-    is_repeated = any(not level and a not in read.axes for a, level in plan.open_levels.items())
-    is_repeated |= _repeats(sch, block, plan, read) > sch.target.threads
+    repeats = _repeats(sch, block, plan, read)
+    is_repeated = repeats > _FEW_REPEATS and info.reuse(read) < _COPY_IS_FREE * repeats
     weights = [2, 1, 6] if not pays else [1, 6, 2] if is_repeated else [6, 2, 1]
     return Choice(["panel", "whole", "in place"], weights)
 
 
 def _repeats(sch: Schedule, block: Block, plan: Plan, read: Access) -> int:
-    """How often each panel would be packed."""
+    """How often each panel would be packed, at typical sizes."""
     axes = sch.loop_axes(block)
     around = list(axes)[: list(axes).index(_panel_loop(sch, block, plan, read)) + 1]
-    return math.prod(loop.extent or 1 for loop in around if not axes[loop] & read.axes)
+    return math.prod(sch.extent(loop) for loop in around if not axes[loop] & read.axes)
 
 
 def _widths(tile_width: int, lanes: int) -> Choice[int]:

@@ -1,8 +1,13 @@
+import re
+from dataclasses import replace
+
 import pytest
 from tvm import s_tir, tirx
 
 import metasched
 from metasched import testing
+from metasched.backends import stage
+from metasched.commands import Registry, make_builder
 
 
 def shapes(sch):
@@ -57,8 +62,35 @@ def test_half_precision_operands_are_widened_only_where_they_are_reused():
         ("dense:m=11,n=53,k=7,act=relu", ["w"]),
         ("einsum:ik,jk->ij:i=23,j=37,k=9", []),
         ("conv2d:h=7,w=7,ci=5,co=19,k=3,pad=1,dtype=bfloat16", ["w"]),
+        ("einsum:ik,jk->ij:i=50,j=264,k=300", []),
         ("matmul:m=1,n=250,k=40", ["b"]),
     ],
 )
 def test_it_conforms(spec, constants):
     testing.assert_conforms(testing.workload(spec, constants))
+
+
+def decided(sch, ending):
+    return [d.value for d in sch.trace().decisions if d.site.endswith(ending)]
+
+
+def test_a_panel_is_not_packed_again_for_each_few_rows():
+    spec, tile = "einsum:ik,jk->ij:i=784,j=128,k=512", {"registers": (6, 64, 1)}
+    assert decided(testing.draw(spec, pinned=tile | {"sharing": "rows"}), "operand1") == ["whole"]
+    assert decided(testing.draw(spec, pinned=tile | {"sharing": "columns"}), "operand1") == [
+        "panel"
+    ]
+
+
+@pytest.mark.parametrize("depth", [512, 4096], ids=["one run", "several rows"])
+def test_the_next_panel_is_fetched_and_accumulators_stay_in_registers(depth):
+    spec, target = f"einsum:ik,jk->ij:i=396,j=512,k={depth}", testing.processor()
+    pinned = {"registers": (6, 64, 1), "sharing": "columns"}
+    sch = testing.draw(spec, pinned=pinned)
+    builder = make_builder(Registry.discover(), "cpu:skylake-avx512", target.threads)
+    staged = replace(stage(sch.workload, sch.func), lowerings=builder.lowerings)
+    loops = re.split(r"\n\.LBB\w+:", builder.backend.source(staged, target))
+    steps = [x.partition("\tj")[0] for x in loops if "prefetcht1" in x]
+    assert steps and all(
+        "vfmadd" in x and not re.search(r"vmov\w+\s+%zmm\d+, .*\(", x) for x in steps
+    )

@@ -77,3 +77,8 @@ def test_a_split_sum_is_right(definition, without_nvcc):
 def test_a_transposed_convolution_multiplies_no_zeros():
     steps = draw("paper:T2D", "cuda", GPU).trace().steps
     assert any(step.rule == "skip-zeros" for step in steps)
+
+
+def test_the_weights_of_a_phase_are_fetched_one_by_one():
+    sch = draw("conv2d_transpose:h=4,w=4,ci=64,co=16,k=4,stride=2,pad=1", "cuda", GPU)
+    assert [d.value for d in sch.trace().decisions if d.site.endswith("lanes1")] == [1]
