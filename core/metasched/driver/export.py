@@ -150,7 +150,7 @@ def _write(session: Session, linked: Linked, exported: Exported, output: Path) -
         "metasched": metadata.version("metasched"),
         "latency_s": exported.latency,
         "checked_on": str(session.checked_on),
-        "tasks": [entry["workload"]["name"] for entry in entries],
+        "tasks": [renamed.get("name", task.workload.name) for task in program.tasks],
         "fallbacks": list(map(dataclasses.asdict, program.fallbacks)),
     }
     target, files = dataclasses.asdict(session.target), {**linked.files, _SCHEDULES: schedules}
