@@ -247,12 +247,8 @@ def _require_plain(graph: Any) -> None:
                 raise UsageError("it has sparse, nested or quantised tensors.")
 
 
-def addresses_memory(graph: Any) -> bool:
-    return any(node.target in _ADDRESSING for node in graph.nodes)
-
-
 def _offsets(graph: Any, given: Sequence[Node], results: Sequence[Node]) -> dict[int, int]:
-    if not addresses_memory(graph):
+    if not any(node.target in _ADDRESSING for node in graph.nodes):
         return {}
     if any(_hint(x.meta["val"].storage_offset()) != 0 for x in results):
         raise UsageError("it addresses memory that is not one tensor's.")
