@@ -98,5 +98,5 @@ Product = Dense | Convolution
 BERT = [Dense(m, n, k, True, n == 4096) for m in (128, 1024, 4096) for n, k in _BERT_LAYERS]
 """BERT-large's dense layers. The widest has the GELU."""
 TABLE = [Dense(4096, 4096, 4096), *BERT, Dense(16, 4096, 4096), Convolution(32, 28, 128)]
-TUNED = [TABLE[0], BERT[3], BERT[6], BERT[9], *TABLE[-2:]]
+TUNED = [TABLE[0], BERT[3], BERT[6], BERT[7], BERT[9], *TABLE[-2:]]
 """There is no time to tune them all."""
