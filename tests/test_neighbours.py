@@ -170,8 +170,8 @@ def meet(progress):
         print("ready", flush=True)
         sys.stdin.read()
 
-start = Pool._start
-Pool._start = lambda pool, job, limits: start(pool, logged(job), limits)
+pack = Pool._pack
+Pool._pack = lambda pool, job, limits: pack(pool, logged(job), limits)
 workload, seed, out = sys.argv[2:]
 result = metasched.tune(workload, trials=12, seed=int(seed), output=out, on_progress=meet)
 assert not result.failures and result.trials + result.reused == 12

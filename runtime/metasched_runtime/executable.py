@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 WEIGHTS = "weights.bin"
 """Among a model's files, the one that holds its packed weights."""
-WEIGHTS_INDEX = "weights.json"
+WEIGHTS_INDEX = "index.json"
 """The offset, size and SHA-256 of each weight in that file, in order. An artifact may lack it."""
 
 

@@ -136,7 +136,8 @@ def test_a_cache_that_takes_nothing_still_gives_compiled_code(tmp_path, monkeypa
     with pytest.warns(UserWarning, match="cannot keep this build"):
         session = InferenceSession(scaling.model())
     assert (factor_of(session), calls(session)) == (2, (1, 0))
-    assert not list(tmp_path.glob("cache/builds/*/"))
+    left = [[x.name for x in entry.glob("[!.]*")] for entry in tmp_path.glob("cache/builds/*/")]
+    assert left == [["kernels"]] * (fault == "full")
 
 
 FORKING = """

@@ -59,7 +59,7 @@ def test_a_convolutional_network_tunes(cli):
     outcome = cli("tune", path, "--precision", "bf16", "--trials", 12)
     assert outcome.status == 0 and "failures" not in outcome.out
     # A processor without the instructions gets one warning, which says so.
-    is_lacking = "avx512bf16" not in testing.processor().features
+    is_lacking = "avx512bf16" not in testing.target().features
     assert outcome.err.count("warning") == outcome.err.count("needs avx512bf16") == is_lacking
     assert "against its framework in fp32" in outcome.out and "\ncosine    " in outcome.out
 
