@@ -130,7 +130,8 @@ def test_the_cache_follows_weights_tuning_and_damage(tmp_path, made, monkeypatch
     assert start(1) == 2
     metasched.tune(tmp_path / "model.onnx", dims=DIMS, trials=2)
     assert [start(1), start(1)] == [3, 3]
-    next((tmp_path / "cache").glob("builds/*/artifact/weights-*")).unlink()
+    for weights in (tmp_path / "cache").glob("builds/*/artifact/weights-*"):
+        weights.unlink()
     assert start(1) == 4
 
 
