@@ -38,7 +38,7 @@ def test_large_arrays_do_not_count_as_a_workers_memory_and_leave_no_file():
 
     with ForkServer.shared() as server, contextlib.closing(Pool(server, 1)) as pool:
         assert pool.run(job, Limits(memory=large.nbytes)) == job()
-        assert all(x.stat().st_size < large.nbytes for x in server.scratch.glob("tmp*"))
+        assert not list(server.scratch.glob("arrays-*"))
 
 
 @pytest.mark.slow

@@ -148,7 +148,7 @@ def open_session(
             dtypes = {x.dtype for task in program.tasks for x in task.workload.arguments}
             space = default_space(space.target, registry, dtypes)
         folder, is_model = settings.get("kernel_cache"), program.model is not None
-        cache = KernelCache(Path(folder), repr(versions(registry))) if folder else None
+        cache = KernelCache.open(Path(folder), versions(registry)) if folder else None
         bench = Bench(server, builder, is_for_model=is_model, host=registry.host, cache=cache)
         stack.callback(bench.close)
         if remote:

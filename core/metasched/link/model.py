@@ -76,11 +76,8 @@ class ModelLinker(ModelBench, Linker):
         if isinstance(kernels, Failure):
             return kernels
         _log.info("packing the weights and linking")
-        variants, weights, index = (
-            probes.entries(self._model),
-            bench.new_folder(),
-            bench.new_folder(),
-        )
+        weights, index = bench.new_folder(), bench.new_folder()
+        variants = probes.entries(self._model)
         pack = partial(packing.pack_weights, bench.checker, variants, kernels, self._weights)
         entries = self._alone(partial(pack, weights, index))
         if isinstance(entries, Failure):

@@ -130,14 +130,12 @@ class Bench(Executor["Bench"]):
     def build_once(self, work: Sequence[tuple[Workload, Candidate]]) -> list[Built | Failure]:
         """Kernels that run here, which are kept for the rest of the run."""
         keys = [(workload.key, candidate.packed_trace) for workload, candidate in work]
-        new = {key: item for key, item in zip(keys, work, strict=True) if key not in self.kept}
-        for key, item in list(new.items()):
-            if self._cache and (
-                built := self._cache.get(*item, self.checker.target, self.new_folder())
-            ):
-                self.kept[key] = built
-                del new[key]
-        if new:
+        for key, item in zip(keys, work, strict=True):
+            if self._cache and key not in self.kept:
+                target, copy = self.checker.target, self.new_folder()
+                if built := self._cache.get(*item, target, copy):
+                    self.kept[key] = built
+        if new := {key: item for key, item in zip(keys, work, strict=True) if key not in self.kept}:
             if len(new) > 1:
                 _log.info("compiling %d kernels", len(new))
             builds = self.build(list(new.values()), Deadline(), self.checker)

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from metasched.errors import UsageError
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate
@@ -20,11 +21,19 @@ _FILES, _NOTE = "files", "note.json"
 
 @dataclass(frozen=True)
 class KernelCache:
-    """A missing, full or damaged one only costs the compiling."""
+    """A full or damaged one only costs the compiling."""
 
     folder: Path
     versions: str
     """Of all that compiles a trace."""
+
+    @classmethod
+    def open(cls, folder: Path, versions: object) -> "KernelCache":
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot keep kernels in {folder}: {error.strerror}.") from None
+        return cls(folder, repr(versions))
 
     def get(
         self, workload: Workload, candidate: Candidate, target: Target, copy: Path

@@ -1,7 +1,8 @@
-"""Pickling a job for a worker. Large arrays go by way of files, which the worker maps."""
+"""Pickling a job for a worker. Large arrays go by way of a file, which the worker maps."""
 
 import io
-import tempfile
+import mmap
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, job: object, scratch: Path) -> None:
         super().__init__(stream := io.BytesIO())
-        self._scratch = scratch
-        self._files: dict[tuple[int, int], Any] = {}
+        self._file = _ArrayFile(scratch)
         self.dump(job)
         self.content = stream.getvalue()
         self.clear_memo()
@@ -28,16 +28,34 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
         is_large = type(value) is np.ndarray and value.nbytes >= _LARGE_BYTES
         if not is_large or not value.flags.c_contiguous:
             return super().reducer_override(value)
-        if (memory := (value.ctypes.data, value.nbytes)) not in self._files:
-            file = self._files[memory] = tempfile.NamedTemporaryFile(dir=self._scratch)  # noqa: SIM115
-            file.write(value.reshape(-1).view(np.uint8))
-            file.flush()
-        return _mapped, (self._files[memory].name, value.dtype, value.shape)
+        return _view, (self._file, self._file.place(value), value.dtype, value.shape)
 
     def close(self) -> None:
-        for file in self._files.values():
-            file.close()
+        self._file.close()
 
 
-def _mapped(path: str, dtype: Any, shape: tuple[int, ...]) -> Array:
-    return np.asarray(np.memmap(path, dtype, "r", shape=shape))
+class _ArrayFile:
+    """One for all the arrays, since each mapping takes a descriptor. It unpickles as its bytes."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"arrays-{uuid.uuid4().hex}"
+        self._offsets: dict[tuple[int, int], int] = {}
+
+    def place(self, array: Array) -> int:
+        if (memory := (array.ctypes.data, array.nbytes)) not in self._offsets:
+            with self._path.open("ab") as file:
+                file.write(bytes(-file.tell() % mmap.PAGESIZE))
+                self._offsets[memory] = file.tell()
+                file.write(array.reshape(-1).view(np.uint8).data)
+        return self._offsets[memory]
+
+    def close(self) -> None:
+        if self._offsets:
+            self._path.unlink(missing_ok=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, (self._path, np.uint8, "r")
+
+
+def _view(content: Array, offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, content, offset)

@@ -27,7 +27,6 @@ def drawn(seed, size):
 
 def test_a_sibling_model_compiles_nothing_and_a_damaged_kernel_is_compiled_again(tmp_path, caplog):
     cache, feed = tmp_path / "kernels", {"x": drawn(0, 64)[:4]}
-    cache.mkdir()
     caplog.set_level(logging.INFO, "metasched")
 
     def compiles(seed):
