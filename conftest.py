@@ -8,6 +8,9 @@ import pytest
 from metasched.cli.main import main
 from metasched.workers import neighbours
 from metasched.workers.forkserver import ForkServer
+from metasched_cuda.nvcc import find_nvcc
+
+NVCC = find_nvcc()
 
 
 def pytest_addoption(parser):
@@ -17,6 +20,19 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.option.all and not config.option.markexpr:
         config.option.markexpr = "not slow"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("nvcc") and not NVCC:
+        pytest.skip("needs nvcc")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("nvcc") and NVCC:
+        report.outcome, report.longrepr = "failed", f"skipped despite {NVCC}: {report.longrepr[2]}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -44,7 +60,7 @@ def private_host(tmp_path_factory):
 @pytest.fixture
 def without_nvcc(monkeypatch):
     """Hide nvcc, which takes seconds for each program. The emulator still checks them."""
-    monkeypatch.setattr(pytest.importorskip("metasched_cuda.nvcc"), "find_nvcc", lambda: None)
+    monkeypatch.setattr("metasched_cuda.nvcc.find_nvcc", lambda: None)
 
 
 @dataclass

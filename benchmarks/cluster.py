@@ -24,6 +24,7 @@ import psutil
 import metasched
 from cluster_replay import CallCost, Machines, simulation
 from metasched.measure.measurer import LocalMeasurer
+from metasched.searching import ClusterAddress, Deadline, Proposer, Recipe, open_session
 from metasched_dask.connection import Connection, sealed
 from metasched_dask.measurer import DaskCluster
 
@@ -72,11 +73,11 @@ def disturbance(workload: str) -> None:
     """One kernel on all cores, timed in turns here and by a plain worker."""
     with new_cluster() as cluster:
         cluster.add_worker()
-        address = metasched.ClusterAddress(cluster.address)
-        with metasched.open_session(workload, {}, cluster=address) as session:
+        address = ClusterAddress(cluster.address)
+        with open_session(workload, {}, cluster=address) as session:
             task, bench = session.program.tasks[0].workload, session.bench
-            proposer = metasched.Proposer(session.space, task, session.target, bench.workers)
-            default = proposer.propose([metasched.Recipe()], metasched.Deadline())
+            proposer = Proposer(session.space, task, session.target, bench.workers)
+            default = proposer.propose([Recipe()], Deadline())
             both = LocalMeasurer(bench), session.cluster
             rounds = [[each.race(task, default, 0.4)[0] for each in both] for _ in range(7)]
     ratios = sorted(remote / local for local, remote in rounds)
@@ -169,7 +170,10 @@ def main() -> None:
     args = parser.parse_args()
 
     # The open session keeps one fork server for all the runs.
-    with tempfile.TemporaryDirectory() as folder, metasched.open_session(args.workload, {}):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_session(args.workload, {}),
+    ):
         if args.recorded:
             recording, trial = Path(args.recorded[0]), float(args.recorded[1])
         else:

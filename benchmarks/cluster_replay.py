@@ -22,9 +22,20 @@ from unittest import mock
 
 import numpy as np
 
-import metasched
 from metasched.language.trial import all_or_failure
-from metasched.searching import Limits, RemoteWorker, Study, WorkerSpec
+from metasched.rules import Reject
+from metasched.searching import (
+    Bench,
+    Candidate,
+    Deadline,
+    Failure,
+    Limits,
+    Measurement,
+    RemoteWorker,
+    Store,
+    Study,
+    WorkerSpec,
+)
 from metasched.workers.pool import Pool
 from metasched_dask import parcels, worker
 from metasched_dask.measurer import DaskCluster
@@ -120,7 +131,7 @@ class TimedPool:
     def completed(self, jobs, limits, deadline):
         # With no time limit, which would be on the host's clock.
         timed = all_or_failure(self._pool.map([partial(_timed, job) for job in jobs], Limits()))
-        if isinstance(timed, metasched.Failure):
+        if isinstance(timed, Failure):
             raise SystemExit(f"a draw failed, so its cost is unknown. {timed}")
         self.seconds += [seconds for seconds, _ in timed]
         return enumerate(result for _, result in timed)
@@ -130,8 +141,8 @@ def _timed(job):
     start = time.process_time()
     try:
         result = job()
-    except metasched.Reject as refusal:
-        result = metasched.Failure("rejected", str(refusal))
+    except Reject as refusal:
+        result = Failure("rejected", str(refusal))
     return time.process_time() - start, result
 
 
@@ -169,7 +180,7 @@ class Machines:
     def __init__(
         self, count: int, recording: Path, trial_seconds: float, cost: CallCost, real: RemoteWorker
     ) -> None:
-        with contextlib.closing(metasched.Store(recording)) as store:
+        with contextlib.closing(Store(recording)) as store:
             self._trials = [trial for trial in Study(store, 1).trials() if trial.candidate]
         self._features = np.stack([trial.candidate.features for trial in self._trials])
         self._trial_seconds, self._cost, self._rng = trial_seconds, cost, random.Random(0)
@@ -222,12 +233,12 @@ class Machines:
             if not answer.cancelled():
                 answer.set_result(parcel)
 
-    def measure(self, requests, deadline, is_for_model) -> dict[int, metasched.Measurement]:
+    def measure(self, requests, deadline, is_for_model) -> dict[int, Measurement]:
         self._measuring = len(requests) * self._trial_seconds * self._rng.uniform(0.5, 1.5)
         outcomes = [self._outcome(request.candidate) for request in requests]
-        return dict(enumerate(map(metasched.Measurement, outcomes)))
+        return dict(enumerate(map(Measurement, outcomes)))
 
-    def _outcome(self, candidate: metasched.Candidate) -> float | metasched.Failure:
+    def _outcome(self, candidate: Candidate) -> float | Failure:
         distances = np.abs(self._features - candidate.features).sum(axis=1)
         outcome = self._trials[distances.argmin()].outcome
         return outcome * self._rng.uniform(1, 1.02) if isinstance(outcome, float) else outcome
@@ -249,7 +260,7 @@ def simulation(
     """Inside it, any cluster's address leads to the simulated machines."""
     attach = DaskCluster.attach
 
-    def attach_two_cores(cluster: DaskCluster, bench: metasched.Bench) -> None:
+    def attach_two_cores(cluster: DaskCluster, bench: Bench) -> None:
         bench.workers.size = 1  # The real ones draw one at a time, to be timed undisturbed.
         bench.workers = machines.client_pool = ClientPool(bench.workers, client)
         attach(cluster, bench)
@@ -267,7 +278,7 @@ def simulation(
             "fleet.time": clock,
             "member.time": clock,
             "worker.serve": _serve,
-            "worker._WhileWanted": metasched.Deadline,
+            "worker._WhileWanted": Deadline,
         }
         with contextlib.ExitStack() as stack:
             for name, replacement in replacements.items():

@@ -22,6 +22,7 @@ import dotprod_peers as peers
 import metasched
 import timing
 from metasched import testing
+from metasched.rules import CpuTarget, Space
 from metasched_dotprod.instructions import INSTRUCTIONS, Instruction, runs_on
 from model_zoo import MODELS, Entry
 
@@ -39,7 +40,7 @@ SMALL = dict(zip(LARGE, (64, 1, 2, 128), strict=True))
 class Run:
     options: argparse.Namespace
     work: Path
-    target: metasched.CpuTarget
+    target: CpuTarget
     short: list[str] = dataclasses.field(default_factory=list)
     part: str = ""
     row: Instruction | None = None
@@ -57,7 +58,7 @@ class Run:
         return folder
 
     @property
-    def space(self) -> metasched.Space:
+    def space(self) -> Space:
         space = testing.load_space("cpu-dotprod")
         *others, rule = space.rules
         rule = rule.configure({"widen": self.is_stand_in})

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import metasched
 import timing
+from metasched.rules import CpuTarget
 from metasched_dotprod.instructions import Instruction
 
 Runs = dict[str, Callable[[], object]]
@@ -62,7 +63,7 @@ def as_array(result: object) -> np.ndarray:
     return np.asarray(result.float() if isinstance(result, torch.Tensor) else result)
 
 
-def instruction_peak(row: Instruction, target: metasched.CpuTarget) -> float:
+def instruction_peak(row: Instruction, target: CpuTarget) -> float:
     """In GOP/s: the instruction alone, on independent registers, on all threads at once."""
     if row.machine == "aarch64":
         numbers = f"{row.lanes * row.width}{'b' if row.width == 4 else 'h'}"

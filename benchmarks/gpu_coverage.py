@@ -26,7 +26,7 @@ from metasched_cuda import nvcc
 from metasched_cuda.architecture import describe
 from metasched_cuda.backend import require_fit
 from metasched_cuda.lowering import lower
-from metasched_cuda.program import Program
+from metasched_cuda.module import CudaModule
 from metasched_cuda.toolchain import run_compiler
 
 SAMPLES = 50
@@ -57,7 +57,7 @@ ROWS = TENSOR_CORE_ROWS | PAPER_ROWS
 COLUMNS = ("valid", "distinct", *ARCHITECTURES, "spill", "correct", "tensor core", "mma")
 
 
-def compile_everywhere(programs: list[Program]) -> list[set[str]]:
+def compile_everywhere(programs: list[CudaModule]) -> list[set[str]]:
     """For each program, the columns that nvcc decides. They share a prelude, and one run of it.
 
     Most of nvcc's time on a small kernel goes into reading headers.
@@ -86,7 +86,7 @@ def compile_everywhere(programs: list[Program]) -> list[set[str]]:
     return earned
 
 
-def lowered(builder: Builder, workload: Workload, candidate: Candidate) -> Program:
+def lowered(builder: Builder, workload: Workload, candidate: Candidate) -> CudaModule:
     return lower(builder.stage(workload, candidate).module, ARCHITECTURES[0])
 
 

@@ -16,13 +16,14 @@ import time
 from pathlib import Path
 
 import metasched
+from metasched.searching import Store
 
 WORKLOAD, RUNS, TRIALS_A_STUDY = "paper:GMM", 3, 100
 NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n LIMIT ?)"
 
 
 def grow(db: Path, records: int, *, is_own: bool) -> None:
-    with contextlib.closing(metasched.Store(db)) as store, store.transaction():
+    with contextlib.closing(Store(db)) as store, store.transaction():
         store.execute(
             f"{NUMBERS} INSERT INTO studies SELECT NULL, printf('%016x:', i), target, space, name, "
             "definition, used, family, extents FROM n, studies WHERE id = 1",
@@ -46,7 +47,7 @@ def seconds_to_build(db: Path) -> float:
 def main(records: int = 1_000_000) -> None:
     with tempfile.TemporaryDirectory() as folder:
         empty, others, own = (Path(folder, f"{name}.db") for name in ("empty", "others", "own"))
-        metasched.Store(empty).close()
+        Store(empty).close()
         metasched.tune(WORKLOAD, trials=1, db=others)
         shutil.copy(others, own)
         grow(others, records, is_own=False)

@@ -19,6 +19,7 @@ import metasched
 import own_operators
 from metasched import testing
 from metasched.cost.boosted import BoostedTrees
+from metasched.searching import Store, Trial
 
 CASES = {
     "matmul-1024": ("matmul:m=1024,n=1024,k=1024", ()),
@@ -52,9 +53,9 @@ def compare(name: str, seeds: int, folder: Path) -> list[float]:
     return [statistics.geometric_mean(latencies[start : start + seeds]) for start in starts]
 
 
-def trials_of(name: str, strategy: str, seed: int, folder: Path) -> list[metasched.Trial]:
+def trials_of(name: str, strategy: str, seed: int, folder: Path) -> list[Trial]:
     workload, target = testing.workload(*CASES[name]), testing.target()
-    with contextlib.closing(metasched.Store(folder / f"{strategy}-{seed}.db")) as store:
+    with contextlib.closing(Store(folder / f"{strategy}-{seed}.db")) as store:
         study = store.study(workload, target, testing.load_space("cpu").key + "+wide")
         return [trial for trial in study.trials() if isinstance(trial.outcome, float)]
 

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import metasched
+from metasched.searching import open_session
 from versus_stock import CASES, fresh_latency, random_constants
 
 ROUNDS, FINAL_SECONDS = 11, 0.3
@@ -19,7 +20,7 @@ def shares(spec: str, constants: tuple[str, ...], folder: Path) -> list[float]:
 
     result = metasched.tune(spec, constants=constants, trials=16, output=folder, db=folder / "db")
     found = []
-    with metasched.open_session(spec, {"constants": constants}) as session:
+    with open_session(spec, {"constants": constants}) as session:
         weights = random_constants(session.program.tasks[0].workload)
         for _ in range(ROUNDS):
             [final] = retime(session, result.traces, FINAL_SECONDS)

@@ -25,6 +25,7 @@ import tvm_ffi
 
 import metasched
 import timing
+from metasched.backends import Executable, Signature, stage
 
 CASES = {
     "GMM": ("paper:GMM", ()),
@@ -51,11 +52,11 @@ class Run:
 
 
 @dataclass
-class StockExecutable(metasched.Executable):
+class StockExecutable(Executable):
     """So that both sides are called the same way, which is a microsecond of Python."""
 
     library: Any
-    signature: metasched.Signature
+    signature: Signature
 
     def prepare(self, constants: Sequence[np.ndarray]) -> Callable[..., object]:
         packed = [metasched.empty(each.shape, each.dtype) for each in self.signature.packed]
@@ -86,7 +87,7 @@ def tune_stock(workload: "metasched.Workload", folder: Path) -> tuple[Run, metas
     history = list(zip(seconds, np.minimum.accumulate(latencies).tolist(), strict=True))
 
     # TVM's own pipeline builds its winner, and its packing of constants is left out of the timing.
-    staged = metasched.stage(workload, tvm.ir.load_json(result["winner"]))
+    staged = stage(workload, tvm.ir.load_json(result["winner"]))
     executable = StockExecutable(tvm.tirx.build(staged.module, target=target), staged.signature)
     kernel = metasched.Kernel("stock", executable, staged.signature, random_constants(workload))
     return Run(result["wall"], history), kernel
@@ -107,7 +108,7 @@ def tune_ours(workload: "metasched.Workload", folder: Path, seconds: float, seed
     return run
 
 
-def random_input(argument: "metasched.Argument") -> np.ndarray:
+def random_input(argument: "metasched.backends.Argument") -> np.ndarray:
     rng = np.random.default_rng(list(argument.name.encode()))
     return metasched.aligned(rng.standard_normal(argument.shape, np.float32))
 

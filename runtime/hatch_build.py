@@ -29,7 +29,7 @@ class NativeLibrary(BuildHookInterface):
         self._scratch = tempfile.TemporaryDirectory()
         library = Path(self._scratch.name, BUILD["NAME"])
         compiler = SYSTEM_COMPILER if self._has_compiler else ZIG
-        subprocess.run(BUILD["command"](compiler, library), check=True)
+        subprocess.run(BUILD["native_command"](compiler, library), check=True)
         if version == "editable":
             in_place = PACKAGE / "native" / library.name
             in_place.unlink(missing_ok=True)  # A running process may have it mapped.

@@ -14,14 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import metasched
+
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-AUTHORS_ROOMS = ("rules", "searching", "backends", "commands", "testing")
+AUTHORS_ROOMS = ("rules", "searching", "backends", "commands", "sizes", "runtime", "testing")
 _SHOWN_DUNDERS = ("__init__", "__call__")
 _INTRODUCTION = """# API reference
 
 `python scripts/api_reference.py` writes this page from the docstrings. Each name is listed under
-the module to import it from. Names that version 0.1 offered in `metasched` itself can still be
-imported from there.
+the module to import it from.
 """
 
 
@@ -37,10 +38,7 @@ def rooms() -> dict[str, list[Entry]]:
     """Each public module's entries, in alphabetical order."""
     modules = [f"metasched.{room}" for room in AUTHORS_ROOMS]
     names = {module: set(importlib.import_module(module).__all__) for module in modules}
-    # The flat names include those of the other rooms, and the old names of what was renamed.
-    taken = {id(_get(module, name)) for module, own in names.items() for name in own}
-    flat = set(importlib.import_module("metasched").__all__).difference(AUTHORS_ROOMS)
-    names = {"metasched": {n for n in flat if id(_get("metasched", n)) not in taken}, **names}
+    names = {"metasched": set(metasched.__all__).difference(AUTHORS_ROOMS), **names}
     public = set().union(*names.values())
     return {
         module: [_entry(module, name, public) for name in sorted(own, key=lambda n: (n.lower(), n))]
@@ -70,6 +68,9 @@ def _bullet(member: Entry) -> str:
 
 def _entry(module: str, name: str, public: set[str]) -> Entry:
     """Follows the imports, from a room to the definition."""
+    if inspect.ismodule(thing := _get(module, name)):
+        members = (x for x in _definitions(_source(thing.__name__).body) if x.name[0] != "_")
+        return Entry(name, f"module {name}", _summary(thing.__name__), tuple(members))
     body = _source(module).body
     if found := next((entry for entry in _definitions(body) if entry.name == name), None):
         is_class = found.declaration.startswith("class ")

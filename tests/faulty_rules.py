@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 import metasched
-from metasched import Choice, Reject, Rule
+from metasched.rules import Choice, Reject, Rule, Space, find
 
 DAWDLE_SECONDS = 0.002
 
@@ -37,7 +37,7 @@ class Miscompile(Rule):
 
 def _append(sch, statement):
     """Run `statement` after the last store's loops."""
-    *_, last = metasched.find(sch.func.body, tirx.For)
+    *_, last = find(sch.func.body, tirx.For)
     extended = tirx.SeqStmt([last, statement])
     swap = (tirx.For, lambda loop: extended if loop.same_as(last) else loop)
     sch.rewrite(sch.func.with_body(tvm_ffi.structural_map(sch.func.body, swap)))
@@ -93,7 +93,7 @@ class Sabotage(Rule):
 
 
 def space_of(*rules):
-    return metasched.Space("faulty", "cpu", rules)
+    return Space("faulty", "cpu", rules)
 
 
 @metasched.hookimpl

@@ -3,17 +3,16 @@
 After a change that is meant to alter schedules, run this file, and review what it has rewritten.
 """
 
-import dataclasses
-import hashlib
+import itertools
 from pathlib import Path
 
-import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, tirx
 
-from metasched import Recipe, Reject, testing
+from metasched import testing
+from metasched.rules import Reject, find, fingerprint
+from metasched.searching import Recipe
 
 FOLDER = Path(__file__).with_name("fixtures") / "traces"
-HEADING = "# workload, draw, number of steps, then digests of the decisions, steps and program"
 
 # Each with its constant inputs. The second group takes no dtype, or no narrow one.
 CONTRACTIONS = {
@@ -48,6 +47,7 @@ DRAWS = {
     "prior": Recipe(1, explore=1.0),
     "wide": Recipe(2, explore=1.0, wide=True),
 }
+LOOK_UPS = ("blocks", "loops", "children", "consumers", "producers")
 
 
 def file_of(space, arch, dtype):
@@ -58,29 +58,38 @@ def lines(space, arch, dtype):
     rules = testing.load_space(space)
     target = testing.processor(arch) if rules.target == "cpu" else testing.target(f"cuda:{arch}")
     specs = {f"{spec},dtype={dtype}": names for spec, names in CONTRACTIONS.items()} | OTHERS
-    yield HEADING
     for spec, constants in specs.items():
         workload = testing.workload(spec, constants)
         for draw, recipe in DRAWS.items():
-            yield f"{spec.partition(':')[0]} {draw} {_outcome(rules, workload, target, recipe)}"
+            yield f"{spec} {draw}"
+            yield from (f"  {line}" for line in _outcome(rules, workload, target, recipe))
 
 
 def _outcome(space, workload, target, recipe):
+    """A line for each rule in turn: what it decides, or which primitives it applies."""
     try:
         sch = space.run(workload, target, recipe)
     except Reject as refusal:
-        return f"refused by {str(refusal).partition(':')[0]}"
-    trace = sch.trace()
-    decisions = [(decision.site, decision.value, decision.choices) for decision in trace.decisions]
-    # A rewrite's saved form holds more than its structure.
-    steps = [dataclasses.replace(s, args=tuple(map(_structure, s.args))) for s in trace.steps]
-    parts = decisions, dataclasses.replace(trace, steps=steps, decisions=()).dumps(), sch.func
-    digests = (hashlib.sha256(repr(_structure(part)).encode()).hexdigest()[:8] for part in parts)
-    return " ".join([str(len(steps)), *digests])
+        yield f"refused by {str(refusal).partition(':')[0]}"
+        return
+    free = (decision for decision in sch.trace().decisions if decision.choices > 1)
+    for place, group in itertools.groupby(free, lambda x: x.site.rpartition("/")[0]):
+        choices = (f"{x.site.rpartition('/')[2]} = {x.value} of {x.choices}" for x in group)
+        yield f"{place}: {'; '.join(choices)}"
+    changes = (step for step in sch.trace().steps if step.op not in LOOK_UPS)
+    for rule, group in itertools.groupby(changes, lambda step: step.rule):
+        yield f"{rule}: {'; '.join(map(_call, group))}"
+    yield f"program {fingerprint(sch.func)}"  # For changes within a rewrite.
 
 
-def _structure(value):
-    return tvm_ffi.structural_hash(value) if isinstance(value, tirx.PrimFunc) else value
+def _call(step):
+    def shown(value):
+        if not isinstance(value, tirx.PrimFunc):
+            return repr(value)
+        return " ".join(str(block.name_hint) for block in find(value.body, s_tir.SBlock))
+
+    results = f"{', '.join(step.result_names)} = " if step.results and step.op != "rewrite" else ""
+    return f"{results}{step.op}({', '.join(map(shown, step.args))})"
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import contextlib
 
-from metasched import Choice, Failure, Recipe, Store, Trial, testing
+from metasched import testing
+from metasched.rules import Choice
 from metasched.search.proposer import draw
+from metasched.searching import Failure, Recipe, Store, Trial
 
 
 def schedule(sch):

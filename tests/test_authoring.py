@@ -5,7 +5,8 @@ import runpy
 import pytest
 
 import metasched
-from metasched import Choice, testing
+from metasched import testing
+from metasched.rules import Choice
 
 pytestmark = pytest.mark.usefixtures("forget_drafts")
 
@@ -18,11 +19,11 @@ import functools, metasched
 def sizes():
     return [2, 4]
 
-class Strips(metasched.Rule):
+class Strips(metasched.rules.Rule):
     name = "strips"
 
     def tile(self, sch, block):
-        sch.split(sch.loops(block)[0], [None, sch.sample("size", metasched.Choice(sizes()))])
+        sch.split(sch.loops(block)[0], [None, sch.sample("size", metasched.rules.Choice(sizes()))])
 """
 
 
@@ -53,7 +54,7 @@ def test_editing_the_file_starts_a_new_search(cli, tmp_path):
         ("draft.txt", STRIPS, "named like my_rule.py"),
         ("draft.py", "x = 1\n1 / 0", "(draft.py) did not load: line 2: ZeroDivisionError"),
         ("draft.py", "def f(:", "SyntaxError"),
-        ("draft.py", "x = 1", "no subclass of metasched.Rule"),
+        ("draft.py", "x = 1", "no subclass of metasched.rules.Rule"),
         ("random.py", STRIPS, "already has a module 'random'"),
         ("draft.py", STRIPS.replace('"strips"', '"unroll"'), "already taken rule 'unroll'"),
         ("draft.py", STRIPS + "    size: int\n", "cannot run on its defaults (size: Field req"),

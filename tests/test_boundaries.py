@@ -1,15 +1,16 @@
 """What import-linter, whose contracts are in pyproject.toml, cannot see."""
 
+import ast
 import re
 from pathlib import Path
 
 import pytest
-from importlinter.api import read_configuration
 
 import metasched
+from metasched.commands import Registry
 
 ROOT = Path(__file__).parents[1]
-ROOMS = ["rules", "searching", "backends", "commands"]
+ROOMS = ["rules", "searching", "backends", "commands", "sizes", "runtime"]
 
 
 @pytest.mark.parametrize("word", ["dask", "catalogue"])
@@ -19,12 +20,43 @@ def test_the_core_never_names(word):
     assert [path for path in files if word in f"{path.name} {path.read_text()}".lower()] == []
 
 
-def test_import_linter_knows_every_plugin():
-    configuration = read_configuration(str(ROOT / "pyproject.toml"))
-    (independent,) = [c for c in configuration["contracts_options"] if c["type"] == "independence"]
-    packages = {path.parent.name for path in ROOT.glob("plugins/*/metasched_*/__init__.py")}
-    assert set(configuration["session_options"]["root_packages"]) >= packages
-    assert set(independent["modules"]) == {"metasched", *packages}
+def imported_by(path):
+    """The modules, or for `metasched` itself the names in it."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module == "metasched":
+            yield from (f"metasched.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module
+
+
+def test_plugins_use_only_the_public_api():
+    public = {"metasched", *(f"metasched.{name}" for name in metasched.__all__)}
+    used = {
+        (name, path)
+        for path in ROOT.glob("plugins/*/metasched_*/**/*.py")
+        for name in imported_by(path)
+        if name.startswith("metasched")
+    }
+    assert used and [(name, path) for name, path in used if name not in public] == []
+
+
+def test_the_core_and_the_runtime_import_no_plugin():
+    paths = [*ROOT.glob("core/**/*.py*"), *ROOT.glob("runtime/metasched_runtime/**/*.py")]
+    names = {x.partition(".")[0] for p in paths if p.suffix != ".pyc" for x in imported_by(p)}
+    assert {name for name in names if "metasched" in name} == {"metasched", "metasched_runtime"}
+
+
+def test_a_rule_declares_the_rules_that_it_calls():
+    for plugin in Registry.discover().plugins:
+        source = "".join(x.read_text() for x in ROOT.glob(f"plugins/{plugin.name}/meta*/**/*.py"))
+        called, optional = (
+            set(re.findall(rf'sch\.{method}\(\s*"(.*?)"', source))
+            for method in ("rule", "has_rule")
+        )
+        rules = plugin.provides.get("rule", {}).values()
+        assert called - optional == {name for rule in rules for name in rule.calls}
 
 
 def test_the_examples_use_only_the_public_api():

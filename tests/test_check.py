@@ -15,6 +15,7 @@ from metasched.language.trial import UNTUNED
 from metasched.measure import interchange, reference
 from metasched.measure.builder import Builder, bind
 from metasched.measure.compare import Expectation, Tolerance
+from metasched.rules import Choice, Schedule
 from metasched.store.store import Store
 from metasched_cpu.backend import CpuBackend
 
@@ -67,7 +68,7 @@ def test_build_passes_over_a_wrong_default(tmp_path):
 
 def test_a_sites_fallbacks_come_between_its_default_and_the_untuned_program(tmp_path):
     def schedule(sch):
-        ways = metasched.Choice(["best", "older", "oldest"], fallbacks=["older", "oldest"])
+        ways = Choice(["best", "older", "oldest"], fallbacks=["older", "oldest"])
         if sch.sample("way", ways) == "oldest":
             sch.parallel(sch.loops(sch.blocks()[0])[0])
         else:
@@ -189,7 +190,7 @@ def test_integer_division_gets_divisors_that_are_not_zero():
 def test_the_faster_reference_agrees_to_the_bit(spec, builder, tmp_path, monkeypatch):
     monkeypatch.setattr(interchange, "HEAVY_ITERATIONS", 0)
     workload = testing.workload(spec)
-    sch = metasched.Schedule(workload, builder.target)
+    sch = Schedule(workload, builder.target)
     faster = interchange.reference_program(sch)
     assert "reorder" in [step.op for step in sch.trace().steps]
     results = []

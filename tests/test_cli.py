@@ -10,6 +10,7 @@ import tvm_ffi
 import metasched
 import simulated
 from metasched import testing
+from metasched.rules import Schedule
 
 SMALL = "matmul:m=32,n=64,k=16"
 
@@ -80,7 +81,7 @@ def test_a_shown_schedule_is_python_that_runs(spec, tmp_path):
     drawn = testing.draw(spec)
     path = tmp_path / "shown.py"
     path.write_text(metasched.as_python(drawn.trace()))
-    sch = metasched.Schedule(drawn.workload, drawn.target)
+    sch = Schedule(drawn.workload, drawn.target)
     runpy.run_path(str(path))["schedule"](sch)
     assert tvm_ffi.structural_equal(sch.func.body, drawn.func.body, map_free_vars=True)
 

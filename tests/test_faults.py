@@ -13,6 +13,7 @@ import metasched
 from faulty_rules import Sabotage, space_of
 from metasched.language.trial import UNTUNED
 from metasched.search import loop, proposer
+from metasched.searching import open_session
 from metasched.workers.pool import Limits
 
 SMALL = "matmul:m=8,n=16,k=8"
@@ -88,7 +89,7 @@ def on_every_core(nbytes):
     everyone.wait()
     return "ran"
 
-with metasched.open_session("matmul:m=1024,n=1024,k=1024", {"threads": 192}) as session:
+with metasched.searching.open_session("matmul:m=1024,n=1024,k=1024", {"threads": 192}) as session:
     bench, workload = session.bench, session.program.tasks[0].workload
     limits = bench._limits(workload, 100)
     print(bench.workers.run(functools.partial(on_every_core, 1024 * 1024 * 8), limits))
@@ -112,7 +113,7 @@ def test_a_large_tasks_arrays_do_not_count_against_the_next_task(monkeypatch):
     table, rows = te.placeholder((1 << 13, 1 << 10), name="table"), te.var("rows")
     large = metasched.Workload.of([table, te.compute((rows,), lambda i: table[i % 8, 0])])
     large = large.for_sizes([{"rows": 9}], [{"rows": n} for n in range(1, 7)])
-    with metasched.open_session(SMALL, {}) as session:
+    with open_session(SMALL, {}) as session:
         for workload in (large, session.program.tasks[0].workload):
             (built,) = session.bench.build_once([(workload, UNTUNED)])
             assert session.bench.check(workload, built) is None

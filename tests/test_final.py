@@ -9,13 +9,24 @@ import pytest
 import made_up
 import metasched
 from faulty_rules import DAWDLE_SECONDS, Sabotage, space_of
-from metasched import Failure, Store, Trial, testing
+from metasched import testing
+from metasched.backends import Program
 from metasched.cost.boosted import BoostedTrees
 from metasched.errors import WrongResult
-from metasched.measure.agreement import nearness, relative_error
 from metasched.measure.bench import Bench
 from metasched.measure.compare import Expectation, Tolerance
 from metasched.search.final import Final
+from metasched.searching import (
+    Candidate,
+    Failure,
+    LocalMeasurer,
+    Measurer,
+    SearchState,
+    Store,
+    Trial,
+    open_session,
+)
+from metasched_models.check.agreement import nearness, relative_error
 from metasched_report.ablation import retime
 
 SMALL = "matmul:m=8,n=16,k=8"
@@ -31,13 +42,13 @@ def study(tmp_path):
 
 def hold_final(study, measurer):
     """The winner and the untuned program's latency. The study remembers the outcome."""
-    final = Final(metasched.Program.of(study.workload()), measurer, None)
+    final = Final(Program.of(study.workload()), measurer, None)
     (ranking,) = final.hold([study.contenders(99)], default=None)
     ranking.record(study)
     return ranking.best[0], ranking.untuned_latency
 
 
-class Flaky(metasched.Measurer):
+class Flaky(Measurer):
     """The first race is a noisy one, and only there does the favourite go wrong."""
 
     capacity = 1
@@ -139,14 +150,14 @@ def test_a_race_names_the_finalist_that_is_wrong():
     spaces = [
         space_of(Sabotage(faults=(fault,))) for fault in ("kernel-is-wrong", "kernel-dawdles")
     ]
-    with metasched.open_session(SMALL, {}) as session:
+    with open_session(SMALL, {}) as session:
         wrong, right = retime(session, [testing.draw(SMALL, s).trace() for s in spaces], 0.05)
     assert wrong.cause == "wrong" and right >= DAWDLE_SECONDS
 
 
 def test_programs_with_the_same_code_fail_together(study):
     first, second = study.best(2)
-    twin = metasched.Candidate("twin", first.candidate.packed_trace)
+    twin = Candidate("twin", first.candidate.packed_trace)
     study.add(Trial(twin, first.latency))
     study.revise([Trial(first.candidate, WRONG)])
     assert study.best(1)[0].latency == second.latency
@@ -157,7 +168,7 @@ def test_only_its_digest_and_never_its_timing_makes_a_program_anothers_twin(stud
     study.store.execute("DELETE FROM trials")
     for candidate, code in ((first, b"1"), (twin, b"1"), (tied, b"2")):
         study.add(Trial(candidate, 1e-6, code))
-    state = metasched.SearchState(study.workload(), None, BoostedTrees(), None, None)
+    state = SearchState(study.workload(), None, BoostedTrees(), None, None)
     state.learn(study.trials())
     distinct = [first.fingerprint, tied.fingerprint]
     assert [candidate.fingerprint for candidate in state.fastest(5)] == distinct
@@ -187,7 +198,7 @@ def test_a_winner_that_fails_its_export_gives_way(tmp_path, monkeypatch):
 def test_what_replaces_the_last_finalist_is_timed_and_the_store_remembers(tmp_path, monkeypatch):
     verdicts = iter([WRONG, None])
     monkeypatch.setattr(Bench, "check", lambda *_: next(verdicts))
-    monkeypatch.setattr(metasched.LocalMeasurer, "race", lambda *_: [next(latencies)])
+    monkeypatch.setattr(LocalMeasurer, "race", lambda *_: [next(latencies)])
     monkeypatch.setattr(Final, "_time_untuned", lambda *_: Failure("timeout", "too slow"))
     latencies = iter([1e-9, 5.0])
     result = metasched.tune(SMALL, trials=1, wide=True, output=tmp_path / "out")

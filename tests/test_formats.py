@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import metasched
-from metasched import Store, testing
+from metasched import testing
+from metasched.searching import Store
 from metasched.store import database
 from metasched.store.records import study_summaries
 from metasched.store.store import Study

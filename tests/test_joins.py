@@ -4,13 +4,13 @@ import pytest
 
 from metasched import testing
 from metasched.commands import Registry, load_space
-from metasched.space.default import default_space
+from metasched.manifests.default import default_space
 
 PLUGIN = """
 from pathlib import Path
 import metasched
 
-class Mine(metasched.Rule):
+class Mine(metasched.rules.Rule):
     name = "{name}"
 
     def finish(self, sch, block):

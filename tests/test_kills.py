@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 import metasched
+from metasched.searching import Store
 from metasched.store.records import study_summaries
 from metasched.workers.scratch import Scratch
 
@@ -69,7 +70,7 @@ WAYS = [kill_all, psutil.Popen.kill, lambda tuner: os.killpg(tuner.pid, signal.S
 
 
 def stored_trials():
-    with contextlib.closing(metasched.Store()) as store:
+    with contextlib.closing(Store()) as store:
         assert store.execute("PRAGMA integrity_check") == [("ok",)]
         return sum(study.trials for study in study_summaries(store))
 

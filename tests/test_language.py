@@ -9,8 +9,10 @@ import tvm_ffi
 from tvm import te, tirx
 
 import metasched
-from metasched import Choice, Recipe, Reject, Rule, Space, Tiling, Trace, UsageError, testing
+from metasched import Trace, UsageError, testing
 from metasched.errors import RuleError
+from metasched.rules import Choice, Reject, Role, Rule, Schedule, Space, Tiling, divisors
+from metasched.searching import Recipe
 
 SMALL = "matmul:m=24,n=32,k=16"
 
@@ -23,7 +25,7 @@ class SplitRows(Rule):
     def tile(self, sch, block):
         size = sch.sample("size", Choice([1, 4, 6, 12], default=6))
         if size > 1:
-            inner = sch.sample("inner", Choice(metasched.divisors(size), default=size))
+            inner = sch.sample("inner", Choice(divisors(size), default=size))
             sch.split(sch.loops(block)[0], [None, size // inner, inner])
 
 
@@ -94,7 +96,7 @@ def test_a_trace_replays_on_the_same_structure_under_other_names():
 
 
 def test_primitives_that_no_shipped_rule_needs_replay_too():
-    sch = metasched.Schedule(testing.workload("matmul:m=7,n=9,k=5"), testing.processor())
+    sch = Schedule(testing.workload("matmul:m=7,n=9,k=5"), testing.processor())
     (block,) = sch.blocks()
     copy = sch.reindex(block, ("read", 1))
     sch.pad_einsum(block, [4, 4, 4])
@@ -106,7 +108,7 @@ def test_primitives_that_no_shipped_rule_needs_replay_too():
 
 
 def test_unused_queries_leave_no_steps():
-    sch = metasched.Schedule(testing.workload(SMALL), testing.processor())
+    sch = Schedule(testing.workload(SMALL), testing.processor())
     sch.consumers(sch.blocks()[0])
     assert sch.trace().steps == ()
 
@@ -154,7 +156,7 @@ def test_a_rule_can_call_another_by_name():
     sch = testing.draw(SMALL, Space("test", "cpu", (Borrower(),)))
     plan = sch.plan_of(sch.blocks()[0])
     assert plan.owner == "borrower"
-    assert plan.roles[metasched.Role.LANE]
+    assert plan.roles[Role.LANE]
 
 
 def test_a_rule_that_is_called_has_the_spaces_options_unless_the_caller_names_others():
@@ -223,7 +225,7 @@ def test_a_weight_scaled_by_a_scalar_input_is_not_constant(by_input):
     w, x, scale = te.placeholder((8,), name="w"), te.placeholder((8,)), te.var("s", "float32")
     scaled = te.compute((8,), lambda i: w[i] * (scale if by_input else 2.0))
     y = te.compute((8,), lambda i: scaled[i] + x[i] * scale)
-    sch = metasched.Schedule(testing.workload([w, x, scale, y], ["w"]), testing.processor())
+    sch = Schedule(testing.workload([w, x, scale, y], ["w"]), testing.processor())
     assert sch.is_constant(sch.info(sch.blocks()[0]).write.buffer) is not by_input
 
 
@@ -235,5 +237,5 @@ def test_a_sum_from_zero_has_a_summand_in_either_order(add, start):
     x, k = te.placeholder((4, 8)), te.reduce_axis((0, 8))
     total = te.comm_reducer(add, lambda dtype: tirx.const(start, dtype))
     y = te.compute((4,), lambda i: total(x[i, k] * x[i, k], k))
-    sch = metasched.Schedule(testing.workload([x, y]), testing.processor())
+    sch = Schedule(testing.workload([x, y]), testing.processor())
     assert isinstance(sch.info(sch.blocks()[0]).summand, type(None) if start else tirx.Mul)

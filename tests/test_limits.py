@@ -7,9 +7,10 @@ import pytest
 from tvm import te
 
 import metasched
-from metasched import Store, UsageError, Workload, testing
+from metasched import UsageError, Workload, testing
 from metasched.ir import limits
-from metasched.space import manifest
+from metasched.manifests import manifest
+from metasched.searching import Store
 
 SMALL = "matmul:m=16,n=32,k=16"
 

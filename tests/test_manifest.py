@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from metasched import UsageError, testing
@@ -148,3 +150,11 @@ def test_targets_are_read_however_they_are_typed():
         ("cuda:sm_90", "CUDA:SM_90", "cuda:sm90", "cuda:90", "cuda:9.0"),
     ]:
         assert set(map(testing.target, typed)) == {testing.target(meant)}
+
+
+def test_a_rule_that_calls_a_missing_one_says_so(cli):
+    Path("mine.yaml").write_text("{version: 1, rules: [{use: use-dot-product}]}")
+    outcome = cli("sample", "matmul:m=8,n=8,k=8", "--space=mine.yaml", "--disable-plugin=tile")
+    assert outcome.status == 2
+    assert "'use-dot-product' calls the rule 'multi-level-tiling'" in outcome.err
+    assert "Plugin 'tile' is disabled" in outcome.err

@@ -12,7 +12,7 @@ import metasched
 import simulated
 from metasched import UsageError, Workload, testing
 from metasched.backends import Program, sub_ranges
-from metasched.rules import OpenExtent, Rule
+from metasched.rules import OpenExtent, Rule, Space
 from metasched_runtime.sizes import Size, value_of
 
 DENSE = "dense:m=1..200,n=48,k=24,act=relu"
@@ -146,22 +146,18 @@ def test_a_candidate_that_is_wrong_at_one_size_alone_is_caught():
 def test_a_rule_that_knows_only_numbers_is_skipped_with_a_reason():
     seen = []
 
-    class Old(Rule):
-        name = "old"
+    class Open(Rule):
+        name = "open"
 
         def finish(self, sch, block):
             seen.append([axis.extent for axis in sch.info(block).axes])
 
-    class New(Old):
-        takes_open_sizes = True
+    class Fixed(Open):
+        takes_open_sizes = False
 
-    class Heir(New):
-        pass
-
-    for rule in (Old, Heir):
-        drawn = testing.draw("matmul:m=200..400,n=4,k=8", metasched.Space("s", "cpu", (rule(),)))
-        assert "only fixed sizes" in drawn.journal().reasons[0] and not seen
-    testing.draw("matmul:m=200..400,n=4,k=8", metasched.Space("s", "cpu", (New(),)))
+    drawn = testing.draw("matmul:m=200..400,n=4,k=8", Space("s", "cpu", (Fixed(),)))
+    assert "only fixed sizes" in drawn.journal().reasons[0] and not seen
+    testing.draw("matmul:m=200..400,n=4,k=8", Space("s", "cpu", (Open(),)))
     ((m, n, k),) = seen
     assert isinstance(m, OpenExtent) and 200 <= m <= 400 and (n, k) == (4, 8)
 

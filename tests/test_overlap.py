@@ -6,13 +6,15 @@ import sys
 import pytest
 
 import metasched
+from metasched.rules import Choice, Rule, Space
+from metasched.searching import Measurer, SearchState
 
 QUEUEING = """
 import metasched
 
 submissions = []
 
-class Queueing(metasched.Measurer):
+class Queueing(metasched.searching.Measurer):
     capacity, pace = 40, 4
     def __init__(self, bench):
         self.target, self.pending = bench.builder.target, []
@@ -31,17 +33,17 @@ def metasched_measurers():
 """
 
 
-class Dial(metasched.Rule):
+class Dial(Rule):
     name = "dial"
 
     def finish(self, sch, block):
-        sch.annotate(block, "dial", sch.sample("dial", metasched.Choice(range(1000))))
+        sch.annotate(block, "dial", sch.sample("dial", Choice(range(1000))))
 
 
 @pytest.fixture
 def tune(install_plugin):
     install_plugin("queueing", QUEUEING)
-    space = metasched.Space("dial", "cpu", (Dial(),))
+    space = Space("dial", "cpu", (Dial(),))
     options = {"space": space, "measurer": "queueing", "strategy": "random"}
     return lambda workload, **more: metasched.tune(workload, **options, **more)
 
@@ -53,8 +55,8 @@ def test_it_proposes_while_trials_are_under_way_and_keeps_to_the_budget(tune):
 
 
 def test_a_clusters_large_turns_begin_once_the_task_has_as_many_trials(tune, monkeypatch):
-    monkeypatch.setattr("metasched.search.loop.Cluster", metasched.Measurer)
-    monkeypatch.setattr(metasched.Measurer, "large_turn", 20, raising=False)
+    monkeypatch.setattr("metasched.search.loop.Cluster", Measurer)
+    monkeypatch.setattr(Measurer, "large_turn", 20, raising=False)
     monkeypatch.setattr("acme_queueing.Queueing.pace", 40)
     tune("matmul:m=4,n=4,k=4", trials=81)
     turns = [(waiting, len(names)) for waiting, names in sys.modules["acme_queueing"].submissions]
@@ -73,13 +75,13 @@ def test_what_has_finished_by_the_deadline_is_kept(tune):
 
 def test_evolution_draws_less_only_while_a_cluster_stands_idle(install_plugin, monkeypatch):
     install_plugin("queueing", QUEUEING)
-    hurried, propose = [], metasched.SearchState.draw
+    hurried, propose = [], SearchState.draw
 
     def draw(state, recipes):
         hurried.append(state.is_hurried)
         return propose(state, recipes)
 
-    monkeypatch.setattr(metasched.SearchState, "draw", draw)
-    space = metasched.Space("dial", "cpu", (Dial(),))
+    monkeypatch.setattr(SearchState, "draw", draw)
+    space = Space("dial", "cpu", (Dial(),))
     metasched.tune("matmul:m=4,n=4,k=4", space=space, measurer="queueing", trials=50)
     assert hurried[0] and not hurried[-1]

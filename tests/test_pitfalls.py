@@ -6,7 +6,9 @@ from tvm import te
 
 import metasched
 from faulty_rules import space_of
-from metasched import Choice, Reject, Rule, testing
+from metasched import testing
+from metasched.rules import Choice, Reject, Rule
+from metasched.searching import Deadline, Recipe, Store, Trial, open_session
 
 SMALL = "matmul:m=8,n=16,k=4"
 A = np.arange(32, dtype="f").reshape(8, 4)
@@ -46,11 +48,11 @@ def test_a_trace_that_flattens_a_blocks_axes_survives_the_store_and_an_export(cl
 
     spec = "einsum:ij,ij->ij:i=8,j=1024"
     workload = testing.workload(spec)
-    with metasched.open_session(spec, {"space": flatten}) as session:
+    with open_session(spec, {"space": flatten}) as session:
         proposer = session.proposer(workload)
-        (candidate,) = proposer.propose([metasched.Recipe()], metasched.Deadline())
-    store = metasched.Store()
-    store.study(workload, session.target, "flat").add(metasched.Trial(candidate, 1e-6))
+        (candidate,) = proposer.propose([Recipe()], Deadline())
+    store = Store()
+    store.study(workload, session.target, "flat").add(Trial(candidate, 1e-6))
     store.close()
     cli("records", "export", "-o", "all.jsonl")
     cli("records", "merge", "all.jsonl", "--db", "other.db")

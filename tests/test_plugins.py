@@ -12,7 +12,7 @@ from metasched.plugins.registry import Registry
 
 RULE = """
 import metasched
-class Mine(metasched.Rule):
+class Mine(metasched.rules.Rule):
     name = "{rule}"
 @metasched.hookimpl
 def {hook}():
@@ -79,32 +79,33 @@ from tvm import ir, te
 
 calls = []
 
-class Backwards(metasched.Strategy):
+class Backwards(metasched.searching.Strategy):
     def propose(self, count):
         drawn = self.state.take_random(count)
         self.state.model.predict(self.state.workload, drawn)
         return drawn[::-1]
 
-class Indifferent(metasched.CostModel):
+class Indifferent(metasched.searching.CostModel):
     def update(self, workload, trials):
         calls.extend("update" for _ in trials)
     def predict(self, workload, candidates):
         calls.append("predict")
         return numpy.zeros(len(candidates))
 
-class Pair(metasched.Reader):
+class Pair(metasched.backends.Reader):
     "Two tasks. The program is the first, as if it called the second three times too."
     name = example = "pair"
     def accepts(self, spec):
         return spec == "pair"
     def read(self, spec, constants):
+        from metasched.backends import Call, Model, Program, Task, Variant
         from metasched.testing import workload
         first, second = workload("matmul:m=8,n=32,k=8"), workload("matmul:m=16,n=32,k=8")
-        tasks = metasched.Task(first), metasched.Task(second, weight=3)
+        tasks = Task(first), Task(second, weight=3)
         a, b = numpy.eye(8, dtype="f"), numpy.ones((8, 32), "f")
-        calls, examples = (metasched.Call(0, ("a", "b", "c")),), ({"a": a, "b": b, "c": b},)
-        model = metasched.Model((metasched.Variant(first.arguments, calls, examples),), {}, "", 0)
-        return metasched.Program("pair", tasks, model)
+        calls, examples = (Call(0, ("a", "b", "c")),), ({"a": a, "b": b, "c": b},)
+        model = Model((Variant(first.arguments, calls, examples),), {}, "", 0)
+        return Program("pair", tasks, model)
 
 @click.command()
 def greet():
@@ -144,14 +145,14 @@ def test_a_plugins_reader_comes_before_the_built_in_ones(install_plugin):
 import metasched
 from metasched import testing
 
-class Taker(metasched.Reader):
+class Taker(metasched.backends.Reader):
     name, example = "taker", "einsum:mine"
 
     def accepts(self, spec):
         return spec == self.example
 
     def read(self, spec, constants):
-        return metasched.Program.of(testing.opaque_workload())
+        return metasched.backends.Program.of(testing.opaque_workload())
 
 @metasched.hookimpl
 def metasched_readers():

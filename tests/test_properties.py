@@ -11,10 +11,11 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import te, tirx
 
-import metasched
 from metasched import testing
 from metasched.measure.builder import Builder, bind
 from metasched.measure.fence import fenced
+from metasched.rules import Reject
+from metasched.searching import Recipe
 from metasched_cpu.backend import CpuBackend
 
 SEEDS = range(int(os.environ.get("METASCHED_TEST_SEEDS", "4")))
@@ -176,13 +177,11 @@ def test_sampled_schedules_agree_with_numpy(family, seed, tmp_path):
         for a in inputs
     ]
     space, builder = testing.load_space("cpu"), Builder(CpuBackend(), testing.target())
-    recipes = [
-        metasched.Recipe(seed, explore=e, wide=w) for e, w in ((0, False), (1, False), (1, True))
-    ]
+    recipes = [Recipe(seed, explore=e, wide=w) for e, w in ((0, False), (1, False), (1, True))]
     for number, recipe in enumerate(recipes):
         try:
             func = space.run(workload, builder.target, recipe).func
-        except metasched.Reject:
+        except Reject:
             assert number > 0, "the default must always be legal"
             continue
         built = builder.compile(workload, func, tmp_path / str(number))

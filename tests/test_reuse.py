@@ -8,11 +8,13 @@ import pytest
 import tvm_ffi
 from tvm import ir
 
-import metasched
-from metasched import Choice, Recipe, testing
+from metasched import testing
+from metasched.backends import stage
 from metasched.ir.saved import load_func
+from metasched.rules import Choice
 from metasched.search import explored
 from metasched.search.proposer import Proposer, draw
+from metasched.searching import Recipe, open_session
 from metasched.workers.deadline import Deadline
 from metasched_cpu import codegen
 from metasched_cpu.lowering import lower
@@ -66,7 +68,7 @@ def test_a_prior_that_cannot_be_drawn_from_is_still_the_rules_fault():
     def unbounded(sch):
         dial(sch, lambda values: Choice(values, [math.inf] * len(values)))
 
-    with metasched.open_session("matmul:m=4,n=4,k=4", {"space": unbounded}) as session:
+    with open_session("matmul:m=4,n=4,k=4", {"space": unbounded}) as session:
         proposer = session.proposer(session.program.tasks[0].workload)
         assert proposer.propose([Recipe()], Deadline()) != [None]
         assert proposer.attempt([Recipe(explore=1.0)], Deadline())[0].cause == "rule"
@@ -89,7 +91,7 @@ def test_candidates_that_pack_alike_share_the_code_that_packs():
     def objects(tile):
         recipe = Recipe(pinned={"b0/multi-level-tiling/registers": tile})
         func = testing.load_space("cpu").run(workload, target, recipe).func
-        module = lower(metasched.stage(workload, func).module, target)
+        module = lower(stage(workload, func).module, target)
         return list(codegen.object_for_each_function(module, target).values())
 
     (prepare, run), taller, wider = map(objects, [(2, 16, 1), (4, 16, 1), (2, 32, 1)])

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import metasched
-from metasched import Choice, Rule, Space, testing
+from metasched import testing
 from metasched.cost.boosted import BoostedTrees
 from metasched.language.sampler import Decision
 from metasched.measure.timing import DriftReference, calls_for, quick_latency
+from metasched.rules import Choice, Rule, Space
 from metasched.search.lineage import Curiosity, one_of_each_family
 from metasched.search.proposer import draw
+from metasched.searching import Bench, Candidate, Recipe, Trial
 
 SMALL = "matmul:m=4,n=4,k=4"
 NEIGHBOUR = "matmul:m=4,n=8,k=4"
@@ -25,7 +27,7 @@ import collections, numpy, metasched
 
 heard = collections.Counter()
 
-class Listening(metasched.CostModel):
+class Listening(metasched.searching.CostModel):
     def update(self, workload, trials):
         heard[workload.name] += len(trials)
     def predict(self, workload, candidates):
@@ -44,7 +46,7 @@ def latency(candidate):
     distance = sum(math.log((d.value + 1) / 12) ** 2 for d in candidate.decisions)
     return 1e-3 * (1 + distance) if candidate.decisions else 1.0
 
-class Simulated(metasched.Measurer):
+class Simulated(metasched.searching.Measurer):
     capacity = 8
     def __init__(self, bench):
         self.target, self.pending = bench.builder.target, []
@@ -148,20 +150,20 @@ def test_replayed_timings_repeat_a_real_search_without_a_build(tmp_path, monkeyp
         return metasched.tune(REAL, trials=24, db=tmp_path / db, replay=tmp_path / "recorded")
 
     first = search("a")
-    monkeypatch.setattr(metasched.Bench, "build", None)
+    monkeypatch.setattr(Bench, "build", None)
     again = search("b")
     assert again.traces[0].decisions == first.traces[0].decisions
     assert [latency for _, latency in again.history] == [latency for _, latency in first.history]
 
 
 def test_programs_that_compile_to_the_same_code_are_timed_once(monkeypatch):
-    timed, trial = [], metasched.Bench.trial
+    timed, trial = [], Bench.trial
 
     def counted(bench, workload, built, *rest):
         timed.append(built.digest())
         return trial(bench, workload, built, *rest)
 
-    monkeypatch.setattr(metasched.Bench, "trial", counted)
+    monkeypatch.setattr(Bench, "trial", counted)
     result = metasched.tune(SMALL, space=Space("dials", "cpu", (Dials(),)), trials=10)
     assert (result.trials, len(timed)) == (10, 1)
 
@@ -179,13 +181,13 @@ def test_the_model_learns_what_loop_features_say():
     space, target = testing.load_space("cpu"), testing.processor()
     workload = testing.workload("matmul:m=128,n=128,k=128")
     drawn = [
-        draw(space, workload, target, metasched.Recipe(s, explore=1, wide=True)).candidate
-        for s in range(90)
+        draw(space, workload, target, Recipe(s, explore=1, wide=True)).candidate for s in range(90)
     ]
     speeds = np.array([math.prod(candidate.decisions[1].value) for candidate in drawn], float)
     model = BoostedTrees()
     model.update(
-        workload, [metasched.Trial(c, 1 / s) for c, s in zip(drawn[:60], speeds, strict=False)]
+        workload,
+        [Trial(c, 1 / s) for c, s in zip(drawn[:60], speeds, strict=False)],
     )
     assert np.corrcoef(model.predict(workload, drawn[60:]), speeds[60:])[0, 1] > 0.7
 
@@ -218,7 +220,7 @@ def test_lucky_timings_do_not_ratchet_the_scale_down():
 def test_curiosity_is_greatest_for_a_new_early_decision():
     def candidate(*values):
         decisions = [Decision(f"b0/rule/site{n}", v, False, 4) for n, v in enumerate(values)]
-        return metasched.Candidate(str(values), b"", tuple(decisions))
+        return Candidate(str(values), b"", tuple(decisions))
 
     known, late, early = candidate(0, 0, 0), candidate(0, 0, 1), candidate(1, 0, 0)
     curiosity = Curiosity()

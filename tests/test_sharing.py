@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import metasched
-from metasched import Task, testing
+from metasched import testing
+from metasched.backends import Task
 from metasched.search.sharing import promise
 
 

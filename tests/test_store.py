@@ -4,8 +4,9 @@ import sqlite3
 
 import pytest
 
-from metasched import Failure, Recipe, StoreError, Trial, testing
+from metasched import StoreError, testing
 from metasched.search.proposer import draw
+from metasched.searching import Failure, Recipe, Trial
 from metasched.store.store import Store
 
 SMALL = "matmul:m=32,n=64,k=16"

@@ -12,8 +12,9 @@ from tvm import ir
 
 import metasched
 from faulty_rules import Sabotage, _append, _call, space_of
-from metasched import Recipe, Store, Trace, Trial, UsageError, testing
+from metasched import Trace, UsageError, testing
 from metasched.search.proposer import draw
+from metasched.searching import Recipe, Store, Trial
 
 SMALL = "matmul:m=8,n=16,k=8"
 READERS = [["records"], ["records", "export"], ["report"], ["show"], ["show", "--asm"]]

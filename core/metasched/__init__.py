@@ -1,8 +1,9 @@
 """metasched tunes tensor programs for the hardware at hand.
 
 This module is the API for users. Authors of plugins also have `metasched.rules`,
-`metasched.searching`, `metasched.backends` and `metasched.commands`. Names are imported on first
-use, so that `metasched --help` and `metasched.load` do not wait for the compiler.
+`metasched.searching`, `metasched.backends`, `metasched.commands`, `metasched.sizes` and
+`metasched.runtime`. Names are imported on first use, so that `metasched --help` and
+`metasched.load` do not wait for the compiler.
 """
 
 import sys

@@ -26,9 +26,9 @@ from .driver.reading import read_program as read_program
 from .driver.targeting import make_builder as make_builder
 from .driver.targeting import resolve_target as resolve_target
 from .link.folder import require_writable as require_writable
+from .manifests.default import Join as Join
+from .manifests.default import joins as joins
+from .manifests.manifest import manifest_schema as manifest_schema
+from .manifests.resolve import load_space as load_space
 from .plugins.registry import Plugin as Plugin
 from .plugins.registry import Registry as Registry
-from .space.default import Join as Join
-from .space.default import joins as joins
-from .space.manifest import manifest_schema as manifest_schema
-from .space.resolve import load_space as load_space

@@ -1,6 +1,6 @@
 from .cost.model import CostModel as CostModel
-from .driver.fallbacks import Fallback as Fallback
-from .driver.fallbacks import best_kernel as best_kernel
+from .driver.picks import Pick as Pick
+from .driver.picks import best_kernel as best_kernel
 from .driver.remote_worker import RemoteWorker as RemoteWorker
 from .driver.session import Session as Session
 from .driver.session import open_session as open_session
@@ -11,6 +11,7 @@ from .language.trial import Candidate as Candidate
 from .language.trial import Cause as Cause
 from .language.trial import Failure as Failure
 from .language.trial import Trial as Trial
+from .language.trial import all_or_failure as all_or_failure
 from .measure.bench import COMPILING as COMPILING
 from .measure.bench import Bench as Bench
 from .measure.cluster import Cluster as Cluster
@@ -18,12 +19,18 @@ from .measure.cluster import ClusterAddress as ClusterAddress
 from .measure.cluster import ClusterFactory as ClusterFactory
 from .measure.cluster import WorkerSpec as WorkerSpec
 from .measure.compare import Tolerance as Tolerance
+from .measure.fence import misaligned as misaligned
+from .measure.fence import perturb_heap as perturb_heap
+from .measure.fence import poisoned as poisoned
 from .measure.measurer import LocalMeasurer as LocalMeasurer
 from .measure.measurer import Measurement as Measurement
 from .measure.measurer import Measurer as Measurer
 from .measure.measurer import MeasurerFactory as MeasurerFactory
 from .measure.measurer import Request as Request
-from .measure.whole import Verdict as Verdict
+from .measure.measurer import Verdict as Verdict
+from .measure.reference import Case as Case
+from .measure.timing import Timer as Timer
+from .measure.timing import calls_for as calls_for
 from .search.proposer import SCHEDULING as SCHEDULING
 from .search.proposer import Proposer as Proposer
 from .search.sharing import estimated_cost as estimated_cost

@@ -18,6 +18,7 @@ from metasched_runtime.signature import Signature
 FORMAT = 2
 """Format 2 adds updates in place, and libraries that need nothing of TVM's."""
 MANIFEST = "metasched.json"
+"""The file in an artifact's folder that names and describes the others."""
 
 NAMED_DIGITS = 12
 UNREADABLE = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError)
@@ -27,6 +28,8 @@ _BLOCK = 64 << 10  # Each larger read would get fresh pages, which cost more tha
 
 @dataclass(frozen=True)
 class Artifact:
+    """An artifact's folder, as its manifest describes it."""
+
     folder: Path
     name: str
     signatures: tuple[Signature, ...]

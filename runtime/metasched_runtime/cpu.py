@@ -20,11 +20,14 @@ from metasched_runtime.signature import Array, Signature
 from metasched_runtime.weights import open_weights
 
 LIBRARY = "kernel.so"
+"""Among the files of an artifact for a processor, the one with the code."""
 
 _DLPACK_BFLOAT = 4
 
 
 class CpuExecutable(Executable):
+    """A kernel or an operator for a processor."""
+
     def __init__(
         self,
         files: Mapping[str, Path],
@@ -92,6 +95,7 @@ def open_linked(
     target: Mapping[str, Any],
     threads: int | None = None,
 ) -> Sequence[Executable]:
+    """As `Backend.open_linked`, for a processor."""
     library = _open_library(files, target, threads)
     weights = open_weights(files[WEIGHTS], files.get(WEIGHTS_INDEX))
     return [_Entry(library, len(s.outputs), n, weights) for n, s in enumerate(signatures)]

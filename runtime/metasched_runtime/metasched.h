@@ -110,7 +110,7 @@ typedef struct { int argument, axis; char kind, *postfix; } metasched_formula_;
 struct metasched {
   int tuned_threads, asked_threads;
   void *native, *library;
-  void *ffi, *runtime; /* TVM's libraries, which only artifacts of release 0.1 name. */
+  void *ffi, *runtime; /* TVM's libraries, which only artifacts of format 1 name. */
   metasched_callee_ run, prepare;
   metasched_argument weights, *arguments;
   int count;
@@ -429,7 +429,7 @@ static inline int metasched_load_kernels_(metasched *self, const char *folder, c
   return 0;
 }
 
-/* Release 0.1 named TVM's libraries by their paths on the machine that made it. */
+/* Format 1 names TVM's libraries by their paths on the machine that made it. */
 static inline int metasched_load_tvm_(void **handle, const char *path) {
   const char *name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
   *handle = dlopen(name, RTLD_NOW | RTLD_GLOBAL);
@@ -531,7 +531,7 @@ static inline int metasched_add_formula_(metasched *self, const char *line) {
 static inline int metasched_follow_(metasched *self, const char *folder, const char *key, const char *value) {
   if (!strcmp(key, "format")) return atoi(value) > 2 ? METASCHED_FAIL_("it needs a newer metasched.h.") : 0;
   if (!strcmp(key, "feature")) return metasched_require_feature_(self, value);
-  /* Three lines name the native library. It has been loaded, or else trying again says why not. */
+  /* The native library has been loaded, or else trying again says why not. */
   if (!strcmp(value, "./" METASCHED_NATIVE_)) return self->native ? 0 : metasched_load_(&self->native, folder, value);
   if (!strcmp(key, "threads")) {
     self->tuned_threads = atoi(value);

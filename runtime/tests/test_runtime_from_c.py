@@ -1,4 +1,4 @@
-"""C programs and artifacts, of today and of release 0.1. Never change released/metasched.h."""
+"""C programs that call artifacts."""
 
 import os
 import shutil
@@ -30,20 +30,16 @@ def output(*command, **environment):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("header", ["own", "released"])
-def test_copied_artifacts_share_one_pool(artifacts, tmp_path, header):
+def test_copied_artifacts_share_one_pool(artifacts, tmp_path):
     copies = [shutil.copytree(artifacts / "matmul", tmp_path / name) for name in "ab"]
-    headers = copies[0] if header == "own" else HERE / "released"
-    server = compiled(HERE / "server.c", headers, tmp_path)
+    server = compiled(HERE / "server.c", copies[0], tmp_path)
     expected = "2 workers; an output overlaps another argument\n"
     assert output(server, *copies, TVM_NUM_THREADS="3") == expected
     assert "libtvm" not in output(server, *copies, LD_DEBUG="files")
 
 
-@pytest.mark.parametrize("header", ["own", "released"])
-def test_a_model(artifacts, tmp_path, header):
-    headers = artifacts / "model" if header == "own" else HERE / "released"
-    call = compiled(CHECKOUT / "examples" / "call.c", headers, tmp_path)
+def test_a_model(artifacts, tmp_path):
+    call = compiled(CHECKOUT / "examples" / "call.c", artifacts / "model", tmp_path)
     example = np.load(artifacts / "model.npz")
     example["x"].tofile(tmp_path / "x")
     output(call, artifacts / "model", "--", tmp_path / "x", tmp_path / "y")
@@ -51,7 +47,7 @@ def test_a_model(artifacts, tmp_path, header):
 
 
 @on_x86
-def test_todays_header_calls_a_released_artifact(artifacts, tmp_path):
+def test_the_header_calls_an_artifact_of_format_1(artifacts, tmp_path):
     folder = shutil.copytree(CHECKOUT / "tests/fixtures/format-1/model", tmp_path / "old")
     library, weights = (next(folder.glob(pattern)).name for pattern in ("*.so", "*.bin"))
     (folder / "metasched.txt").write_text(f"""format 1

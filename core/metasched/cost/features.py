@@ -1,7 +1,7 @@
 """A candidate as a vector of numbers, read from its loop nests and decisions with no lowering.
 
 The vector describes the two busiest nests in full, then the whole program, then the decisions.
-What was added after release 0.1 comes last, since the store pads that release's vectors with zeros.
+A new feature goes last, since the store pads older and shorter vectors with zeros.
 """
 
 import math

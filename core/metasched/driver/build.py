@@ -7,7 +7,7 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from metasched.driver.export import TIMING_SECONDS, export
-from metasched.driver.fallbacks import Source
+from metasched.driver.picks import Provenance
 from metasched.driver.records import Records
 from metasched.driver.session import open_session
 from metasched.driver.settings import PathLike, Settings, WorkloadLike
@@ -23,7 +23,7 @@ class BuildResult:
     """What `build` exported, and how it was checked."""
 
     artifact: Path
-    sources: list[Source]
+    sources: list[Provenance]
     """Where each task's schedule came from."""
     latency_s: float | None
     """An operator's as recorded. A model's as measured, for one run of each of its shapes."""

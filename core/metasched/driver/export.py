@@ -10,8 +10,8 @@ from importlib import metadata
 from operator import methodcaller
 from pathlib import Path
 
-from metasched.driver.fallbacks import Fallback, fallbacks
 from metasched.driver.layouts import agreeing_kernels
+from metasched.driver.picks import Pick, picks
 from metasched.driver.records import Records
 from metasched.driver.session import Session
 from metasched.errors import MetaschedError, WrongResult
@@ -19,14 +19,12 @@ from metasched.ir.workload import Workload
 from metasched.language.trace import Trace
 from metasched.language.trial import Failure, Trial
 from metasched.link.folder import write
-from metasched.link.linker import Linked
+from metasched.link.linker import Linked, link
 from metasched.measure.bench import Bench, time_limit
 from metasched.measure.measurer import Measurer
 from metasched.search.proposer import draw_defaults
 from metasched_runtime.artifact import Artifact
-from metasched_runtime.parts import PLAN
 from metasched_runtime.signature import Signature
-from metasched_runtime.state import STATE, serialised
 
 _SCHEDULES = "schedules.json"
 TIMING_SECONDS = 1.0
@@ -39,7 +37,7 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Exported:
-    kernels: list[Fallback]
+    kernels: list[Pick]
     warnings: list[str]
     latency: float | None
     """A model's is measured on the linked files, and is for one run of each of its shapes."""
@@ -65,9 +63,9 @@ def export(
     tasks, warnings = session.program.tasks, list[str]()
     proposers = [session.proposer(task.workload) for task in tasks]
     draw_defaults([p for p, own in zip(proposers, records, strict=True) if not own.best])
-    options = [fallbacks(p, own, warnings) for p, own in zip(proposers, records, strict=True)]
+    options = [picks(p, own, warnings) for p, own in zip(proposers, records, strict=True)]
     kernels = [next(option) for option in options]
-    if output is None and session.linker.is_one_kernel:
+    if output is None and session.program.has_one_call:
         return _summary(session, kernels, None, warnings)
     for n, kernel in agreeing_kernels(session, records, kernels, measurer, warnings).items():
         options[n], kernels[n] = itertools.chain([kernels[n]], options[n]), kernel
@@ -77,7 +75,7 @@ def export(
             name = tasks[n].workload.name
             warnings.append(f"passed over the {kernels[n].source} of {name}: {linked}")
             # A compiler that fails now would fail the next one too, and cost every record.
-            is_proven = session.linker.is_one_kernel and linked.cause in ("wrong", "crash")
+            is_proven = session.program.has_one_call and linked.cause in ("wrong", "crash")
             if is_proven and (study := records[n].study):
                 study.revise([Trial(kernels[n].candidate, linked)])
             kernels[n] = next(options[n])
@@ -97,26 +95,26 @@ def schedules_of(artifact: Artifact) -> list[tuple[Workload, Trace]]:
 
 def _link(
     session: Session,
-    kernels: Sequence[Fallback],
+    kernels: Sequence[Pick],
     measurer: Measurer | None,
     seconds: float,
     warnings: list[str],
 ) -> Linked | Failure:
     winners = [kernel.candidate for kernel in kernels]
     timer = None if session.executor.is_remote else measurer  # That machine has its own.
-    linked: Linked | Failure = session.with_linker(methodcaller("link", winners, seconds, timer))
-    if not isinstance(linked, Failure):
+    linked = session.with_assembly(partial(link, winners, seconds, timer))
+    if not isinstance(linked, Failure) and linked.verdict:
         try:
-            warnings += session.linker.review(linked)
+            warnings += session.assembly.review(linked.verdict)
         except WrongResult as error:
             return Failure("wrong", str(error))
     return linked
 
 
-def _suspects(session: Session, kernels: Sequence[Fallback], failure: Failure) -> list[int]:
+def _suspects(session: Session, kernels: Sequence[Pick], failure: Failure) -> list[int]:
     """Those that have a kernel left to try. Raises where there are none."""
     winners = [kernel.candidate for kernel in kernels]
-    suspects: list[int] = session.with_linker(methodcaller("suspects", winners))
+    suspects: list[int] = session.with_assembly(methodcaller("suspects", winners))
     if suspects := [n for n in suspects if kernels[n].source != "untuned"]:
         return suspects
     reason = f"{failure.detail}\n{_REMEDY}" if failure.cause == "wrong" else str(failure)
@@ -124,15 +122,14 @@ def _suspects(session: Session, kernels: Sequence[Fallback], failure: Failure) -
 
 
 def _summary(
-    session: Session, kernels: list[Fallback], linked: Linked | None, warnings: list[str]
+    session: Session, kernels: list[Pick], linked: Linked | None, warnings: list[str]
 ) -> Exported:
     program = session.program
     recorded = [t.weight * (k.latency or 0) for t, k in zip(program.tasks, kernels, strict=True)]
     latency = sum(recorded) if all(recorded) else None
-    if not (linked and linked.verdict and program.model):
+    if not (linked and (verdict := linked.verdict)):
         return Exported(kernels, warnings, latency)
-    verdict, labels = linked.verdict, (variant.label for variant in program.model.shipped)
-    latencies = dict(zip(labels, verdict.latencies, strict=False))
+    latencies = dict(zip(linked.labels, verdict.latencies, strict=False))
     latency = sum(latencies.values()) or latency
     return Exported(kernels, warnings, latency, latencies, verdict.error, verdict.cosine)
 
@@ -140,24 +137,21 @@ def _summary(
 def _write(session: Session, linked: Linked, exported: Exported, output: Path) -> None:
     program, schedules = session.program, session.bench.new_folder()
     name = Path(program.name).name  # An artifact holds no path of this machine.
-    renamed = {} if program.model else {"name": name}
+    names = [task.workload.name.replace(program.name, name) for task in program.tasks]
     entries = [
-        {"workload": task.workload.to_json() | renamed, "trace": kernel.candidate.trace.dumps()}
-        for task, kernel in zip(program.tasks, exported.kernels, strict=True)
+        {"workload": task.workload.to_json() | {"name": own}, "trace": x.candidate.trace.dumps()}
+        for task, own, x in zip(program.tasks, names, exported.kernels, strict=True)
     ]
     schedules.write_text(json.dumps(entries))
     notes = {
         "metasched": metadata.version("metasched"),
         "latency_s": exported.latency,
         "checked_on": str(session.checked_on),
-        "tasks": [renamed.get("name", task.workload.name) for task in program.tasks],
+        "tasks": names,
         "fallbacks": list(map(dataclasses.asdict, program.fallbacks)),
     }
     target, files = dataclasses.asdict(session.target), {**linked.files, _SCHEDULES: schedules}
-    if program.model is not None and program.model.state:
-        files[STATE] = session.bench.new_folder()
-        serialised(linked.signatures[0].state, program.model.state).tofile(files[STATE])
-    for own, content in program.model.files.items() if program.model else ():
+    for own, content in session.assembly.further_files().items():
         files[own] = session.bench.new_folder()
         files[own].write_bytes(content)
     artifact = Artifact(output, name, tuple(linked.signatures), target, files, notes)
@@ -168,8 +162,6 @@ def _companions(
     session: Session, signatures: Sequence[Signature], files: Mapping[str, tuple[str, int]]
 ) -> Mapping[str, bytes]:
     """They may take a compiler, so they are made where the kernels were."""
-    if (model := session.program.model) and PLAN in model.files:  # Only Python follows a plan.
-        return {}
     job = partial(_ask_backend, signatures, files)
     return session.executor.call(job, time_limit(session.program))
 

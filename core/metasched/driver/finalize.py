@@ -5,15 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from metasched.driver.export import TIMING_SECONDS, Exported, export
-from metasched.driver.fallbacks import Fallback, fallbacks
-from metasched.driver.layouts import leaders_of
+from metasched.driver.picks import Pick, picks
 from metasched.driver.records import Records
 from metasched.driver.session import Session
 from metasched.errors import MetaschedError
 from metasched.ir.program import Task
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.measurer import Measurer
-from metasched.measure.weights import PACKED_BYTES_A_SECOND
 from metasched.search.final import Final
 from metasched.search.loop import Search
 
@@ -26,26 +24,26 @@ class Finalizer:
         self._session = session
         self._measurer = measurer
         self._final = Final(session.program, measurer, time)
-        self._followers = list(leaders_of(session.program))
+        self._followers = list(session.assembly.leaders())
 
     def duration(self, search: Search) -> float:
         """How long `finalize` will take, on the generous side."""
         session, final, executor = self._session, self._final, self._session.executor
         latency = sum(t.task.weight * t.best for t in search.tasks if math.isfinite(t.best))
-        seconds = final.duration(latency) + session.linker.duration(latency, TIMING_SECONDS)
+        seconds = final.duration(latency)
+        seconds += session.assembly.duration(latency, TIMING_SECONDS, final.finalists)
 
         compiles = [session.bench.compile_seconds(t.task.workload) for t in search.tasks]
         seconds += 2 * sum(compiles[n] for n in self._followers)
         # The machine that holds a cluster's final has built few of the finalists.
-        if executor.is_remote or not session.linker.is_one_kernel:
+        if executor.is_remote or not session.program.has_one_call:
             for task, each in zip(search.tasks, compiles, strict=True):
                 finalists = min(final.finalists, 1 + len(task.state.trials))
                 seconds += 1.5 * each * finalists / executor.compilers
 
-        weights = session.program.weight_bytes
-        # They go to a cluster twice, and come back packed.
-        sending = 3 * weights / _SENT_BYTES_A_SECOND if executor.is_remote else 0
-        return seconds + final.finalists * weights / PACKED_BYTES_A_SECOND + sending
+        # The weights go to a cluster twice, and come back packed.
+        sent = 3 * session.program.weight_bytes * executor.is_remote
+        return seconds + sent / _SENT_BYTES_A_SECOND
 
     def finalize(self, search: Search, output: Path | None) -> tuple[Exported, float | None]:
         """What was exported, and the untuned program's latency if that was measured."""
@@ -56,7 +54,7 @@ class Finalizer:
             history = [*ranking.failed, *task.state.trials]
             records.append(Records(ranking.best, history.copy, task.study))
         exported = export(self._session, records, output, self._measurer)
-        if exported.latency is None and self._session.linker.is_one_kernel:
+        if exported.latency is None and self._session.program.has_one_call:
             latencies = map(self._latency, self._session.program.tasks, exported.kernels)
             exported = replace(exported, latency=sum(latencies))
         untuned = [ranking.untuned_latency or 0 for ranking in rankings]
@@ -64,9 +62,9 @@ class Finalizer:
 
     def _default(self, task: int) -> Candidate:
         workload = self._session.program.tasks[task].workload
-        return next(fallbacks(self._session.proposer(workload), Records(), [])).candidate
+        return next(picks(self._session.proposer(workload), Records(), [])).candidate
 
-    def _latency(self, task: Task, kernel: Fallback) -> float:
+    def _latency(self, task: Task, kernel: Pick) -> float:
         """For the one that took the place of finalists that all failed their export."""
         (outcome,) = self._measurer.race(task.workload, [kernel.candidate], self._final.seconds)
         if isinstance(outcome, Failure):

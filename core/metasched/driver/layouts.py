@@ -6,16 +6,15 @@ packing: the one with the most work keeps its kernel, and the others follow.
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
-from metasched.driver.fallbacks import Fallback
+from metasched.driver.picks import Pick
 from metasched.driver.records import Records
 from metasched.driver.session import Session
-from metasched.ir.program import Program
 from metasched.ir.staging import packed_origins
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate, Failure, Trial
+from metasched.link.assembly import Leader
 from metasched.measure.bench import COMPILING
 from metasched.measure.builder import Builder
 from metasched.measure.measurer import Measurer
@@ -27,44 +26,35 @@ _RECORDS = 64
 _CLOSE = 2
 _NEIGHBOURS = 4
 _RACE_SECONDS = 0.02
-_FAR_SMALLER = 4
-"""What is this many times smaller than a task's largest weight may be stored for each shape."""
-
-
-class Leader(NamedTuple):
-    task: int
-    shared: dict[int, int]
-    """For each weight that they share: its position among the follower's constants, and here."""
 
 
 def agreeing_kernels(
     session: Session,
     records: Sequence[Records],
-    kernels: Sequence[Fallback],
+    kernels: Sequence[Pick],
     measurer: Measurer | None,
     warnings: list[str],
-) -> dict[int, Fallback]:
+) -> dict[int, Pick]:
     """Other kernels, for the tasks whose own would need a second copy.
 
     With a `measurer`, a new kernel that takes the place of a record is timed, and so becomes one.
     """
     workloads, changes = [task.workload for task in session.program.tasks], {}
 
-    def layout(task: int, weights: Iterable[int], kernel: Fallback) -> object:
+    def layout(task: int, weights: Iterable[int], kernel: Pick) -> object:
         job = partial(_packed_shapes, session.bench.builder, workloads[task], kernel.candidate)
         return session.bench.workers.run(partial(job, list(weights)), COMPILING)
 
-    def measured(task: int, kernel: Fallback) -> Fallback | None:
+    def measured(task: int, kernel: Pick) -> Pick | None:
         study = records[task].study
         if kernel.latency or kernels[task].source != "records" or not (measurer and study):
             return kernel
         (outcome,) = measurer.race(workloads[task], [kernel.candidate], _RACE_SECONDS)
         study.add_loser(Trial(kernel.candidate, outcome))
-        return (
-            None if isinstance(outcome, Failure) else Fallback("records", kernel.candidate, outcome)
-        )
+        return None if isinstance(outcome, Failure) else Pick("records", kernel.candidate, outcome)
 
-    for task, (leader, shared) in leaders_of(session.program).items():
+    for task, followed in session.assembly.leaders().items():
+        leader, shared = followed.task, followed.shared
         wanted, name = layout(leader, shared.values(), kernels[leader]), workloads[task].name
         own = partial(layout, task, shared.keys())
         if isinstance(wanted, Failure) or own(kernels[task]) == wanted:
@@ -83,28 +73,9 @@ def agreeing_kernels(
     return changes
 
 
-def leaders_of(program: Program) -> dict[int, Leader]:
-    """For each task with a main weight that a larger task uses for another shape: the largest."""
-    users: dict[str, dict[int, tuple[int, int]]] = {}
-    for number, variant in enumerate(program.model.shipped if program.model else ()):
-        for call in variant.calls:
-            operands = call.tensors(program.tasks[call.task].workload.arguments)
-            weights = [(name, a.nbytes) for name, a in operands if a.kind == "constant"]
-            for position, (name, nbytes) in enumerate(weights):
-                if _FAR_SMALLER * nbytes > max(each for _, each in weights):
-                    users.setdefault(name, {}).setdefault(number, (call.task, position))
-    leaders: dict[int, Leader] = {}
-    for uses in users.values():
-        leader, there = max(uses.values(), key=lambda use: program.tasks[use[0]].workload.flops)
-        for task, here in uses.values():
-            if task != leader and leaders.setdefault(task, Leader(leader, {})).task == leader:
-                leaders[task].shared[here] = there
-    return leaders
-
-
 def _alternatives(
     session: Session, workload: Workload, records: Records, leader: Candidate
-) -> Iterator[Fallback]:
+) -> Iterator[Pick]:
     """The task's own records, and then programs near its default."""
     proposer, history = session.proposer(workload), records.history()
     outcomes = {t.candidate.fingerprint: t.outcome for t in reversed(history) if t.candidate}
@@ -120,12 +91,12 @@ def _alternatives(
     close = sorted((t for t in history if t.latency <= bar), key=lambda trial: trial.latency)
     for record in [*records.best, *close][:_RECORDS]:
         if (candidate := records.verified(record, proposer)) and is_new(candidate):
-            yield Fallback("records", candidate, record.latency)
+            yield Pick("records", candidate, record.latency)
     for drawn in _near_the_default(proposer, leader):
         if isinstance(drawn, Candidate) and is_new(drawn):
             latency = outcomes.get(drawn.fingerprint)
             assert not isinstance(latency, Failure)
-            yield Fallback("records" if latency else "defaults", drawn, latency)
+            yield Pick("records" if latency else "defaults", drawn, latency)
 
 
 def _near_the_default(proposer: Proposer, leader: Candidate) -> Iterator[Candidate | Failure]:
@@ -151,6 +122,10 @@ def _packed_shapes(
     sizes = [constant.nbytes for constant in staged.signature.constants]
     packed = list(zip(staged.signature.packed, packed_origins(staged), strict=True))
     return [
-        [x.shape for x, origins in packed if n in origins and _FAR_SMALLER * x.nbytes > sizes[n]]
+        [
+            x.shape
+            for x, origins in packed
+            if n in origins and Leader.FAR_SMALLER * x.nbytes > sizes[n]
+        ]
         for n in weights
     ]

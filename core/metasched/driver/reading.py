@@ -67,7 +67,7 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
             f"{flag} is for model files, not {program.name}. An operator's types are its "
             "own, as in matmul:m=1024,n=1024,k=1024,dtype=bfloat16."
         )
-    if options.ranges and program.model is None:
+    if options.ranges and program.has_one_call:
         operator = dataclasses.replace(program.tasks[0].workload, name=program.name)
         return Program.of(operator, {**program.ranges, **options.ranges})
     return program

@@ -69,6 +69,3 @@ class RemoteWorker:
     def warnings(self) -> list[str]:
         """Of noise in its trials so far."""
         return self._neighbours.warnings()
-
-
-Station = RemoteWorker  # Its released name.

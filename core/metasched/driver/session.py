@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ import psutil
 
 from metasched.driver.reading import read_program
 from metasched.driver.settings import Settings, WorkloadLike, discover
-from metasched.driver.targeting import backend_and_arch, make_builder, space_and_target
+from metasched.driver.targeting import backend_and_arch, builder_of, make_builder, space_and_target
 from metasched.driver.versions import versions
 from metasched.errors import UsageError, unknown
 from metasched.ir.program import Program
@@ -19,20 +19,18 @@ from metasched.ir.staging import Staged
 from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate
-from metasched.link.linker import Linker
-from metasched.link.model import ModelLinker
-from metasched.link.operator import OperatorLinker
+from metasched.link.assembly import Assembly
+from metasched.link.operator import OperatorAssembly
+from metasched.manifests.default import default_space
+from metasched.measure.backend import Backend
 from metasched.measure.bench import Bench, time_limit
-from metasched.measure.builder import Builder
 from metasched.measure.cluster import Cluster, ClusterAddress, WorkerSpec
 from metasched.measure.kernel_cache import KernelCache
 from metasched.plugins.registry import Registry
 from metasched.search.proposer import Proposer
-from metasched.space.default import default_space
 from metasched.space.space import Space
 from metasched.workers.executor import Executor
 from metasched.workers.forkserver import ForkServer
-from metasched_runtime.signature import Array
 
 T = TypeVar("T")
 
@@ -47,6 +45,7 @@ class Session:
     program: Program
     space: Space
     bench: Bench
+    assembly: Assembly
     cluster: Cluster | None = None
 
     @property
@@ -58,24 +57,10 @@ class Session:
         """What runs jobs on a machine that has the target."""
         return self.cluster or self.bench
 
-    @cached_property
-    def linker(self) -> Linker:
-        return _linker(self.bench, self.program)
-
-    @property
-    def workshop(self) -> Linker:
-        """The released name of `linker`."""
-        return self.linker
-
     @property
     def checked_on(self) -> Target:
         """Where an export is checked: on the target, or else on its check target here."""
         return self.target if self.cluster else self.bench.checker.target
-
-    @property
-    def compilers(self) -> int:
-        """How many programs `on_device` can compile at once."""
-        return self.executor.compilers
 
     def proposer(self, workload: Workload, space: Space | None = None) -> Proposer:
         """What draws candidates for `workload`, by default from the session's space."""
@@ -89,31 +74,18 @@ class Session:
         """Its generated code. Unlike a build, this happens in the calling process."""
         return self.bench.builder.backend.source(staged, self.target)
 
-    def cases(self, workload: Workload) -> list[list[Array]]:
-        """For each case of the result check, a value for every argument: outputs as expected."""
-        return [case.load(workload.arguments) for case in self.bench.cases(workload)]
-
-    def with_linker(self, job: Callable[[Linker], T]) -> T:
-        """Run `job` on the program's linker, on a machine that has the target."""
-        return self.executor.call(partial(_on_linker, job, self.program), time_limit(self.program))
-
-    def on_device(self, job: Callable[["Session"], T]) -> T:
-        """Run `job` where the target is: here, or with no space on a machine of the cluster."""
-        if self.cluster is None:
-            return job(self)
-        return self.cluster.call(partial(_in_session, job, self.program), time_limit(self.program))
+    def with_assembly(self, job: Callable[[Assembly], T]) -> T:
+        """Run `job` on the program's assembly, on a machine that has the target."""
+        program = self.program
+        return self.executor.call(partial(_on_assembly, job, program), time_limit(program))
 
 
-def _linker(bench: Bench, program: Program) -> Linker:
-    return (OperatorLinker if program.model is None else ModelLinker)(bench, program)
+def _assembly(bench: Bench, program: Program) -> Assembly:
+    return (program.model.assembly if program.model else OperatorAssembly)(bench, program)
 
 
-def _on_linker(job: Callable[[Linker], T], program: Program, bench: Bench) -> T:
-    return job(_linker(bench, program))
-
-
-def _in_session(job: Callable[[Session], T], program: Program, bench: Bench) -> T:
-    return job(Session(Registry(), program, Space("none", bench.builder.target.kind, ()), bench))
+def _on_assembly(job: Callable[[Assembly], T], program: Program, bench: Bench) -> T:
+    return job(_assembly(bench, program))
 
 
 @contextlib.contextmanager
@@ -141,13 +113,14 @@ def open_session(
             backend, _ = backend_and_arch(registry, target, threads)
             remote = _connect(registry, cluster, WorkerSpec(target, threads, versions(registry)))
             stack.callback(remote.close)
-            builder = Builder.of(registry, backend, remote.target)
+            builder = builder_of(registry, backend, remote.target)
         program = read_program(workload, settings, registry)
-        _require_repeats(program, builder)
+        if program.has_one_call and type(builder.backend).link is Backend.link:
+            program = replace(program, tasks=program.tasks[-1:])  # That one serves every size.
         if settings.get("space") is None:
             dtypes = {x.dtype for task in program.tasks for x in task.workload.arguments}
             space = default_space(space.target, registry, dtypes)
-        folder, is_model = settings.get("kernel_cache"), program.model is not None
+        folder, is_model = settings.get("kernel_cache"), not program.has_one_call
         cache = KernelCache.open(Path(folder), versions(registry)) if folder else None
         bench = Bench(server, builder, is_for_model=is_model, host=registry.host, cache=cache)
         stack.callback(bench.close)
@@ -158,21 +131,12 @@ def open_session(
                 require_memory(task.workload)
             if compiles:
                 builder.backend.require_toolchain(builder.target)
-        yield Session(registry, program, space, bench, remote)
+        yield Session(registry, program, space, bench, _assembly(bench, program), remote)
 
 
 def _connect(registry: Registry, address: ClusterAddress, spec: WorkerSpec) -> Cluster:
     scheme = address.url.rpartition("://")[0] or "tcp"
     return registry.get("cluster", scheme)(address, spec)
-
-
-def _require_repeats(program: Program, builder: Builder) -> None:
-    calls = (call for v in program.model.variants for call in v.calls) if program.model else ()
-    if not builder.backend.repeats_steps and any(call.repeat for call in calls):
-        raise UsageError(
-            f"{program.name} has a recurrence, as an LSTM or a TopK does, and the "
-            f"{builder.backend.name} back end cannot link those."
-        )
 
 
 def require_memory(workload: Workload) -> None:

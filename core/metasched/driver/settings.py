@@ -8,9 +8,9 @@ from tvm import te, tirx
 
 from metasched.ir.program import Program
 from metasched.ir.workload import Workload
+from metasched.manifests.resolve import SpaceLike
 from metasched.plugins.reader import Precision, Weights
 from metasched.plugins.registry import Registry
-from metasched.space.resolve import SpaceLike
 from metasched_runtime.signature import Array
 
 PathLike = str | os.PathLike[str]

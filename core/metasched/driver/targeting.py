@@ -3,11 +3,11 @@
 from metasched.driver.settings import Settings
 from metasched.errors import UsageError
 from metasched.ir.target import Target
+from metasched.manifests.default import default_space
+from metasched.manifests.resolve import load_space, target_kind
+from metasched.measure.backend import Backend
 from metasched.measure.builder import Builder
-from metasched.plugins.backend import Backend
 from metasched.plugins.registry import Registry
-from metasched.space.default import default_space
-from metasched.space.resolve import load_space, target_kind
 from metasched.space.space import Space
 
 
@@ -19,7 +19,13 @@ def resolve_target(registry: Registry, target: str | None, threads: int | None =
 def make_builder(registry: Registry, target: str | None, threads: int | None) -> Builder:
     """What compiles for `--target` and `--threads`, in this process. Raises `UsageError`."""
     backend, arch = backend_and_arch(registry, target, threads)
-    return Builder.of(registry, backend, backend.target(arch, threads))
+    return builder_of(registry, backend, backend.target(arch, threads))
+
+
+def builder_of(registry: Registry, backend: Backend, target: Target) -> Builder:
+    """With the plugins' intrinsics and lowering passes."""
+    lowerings = tuple(lowering for _, lowering in sorted(registry.all("lowering").items()))
+    return Builder(backend, target, registry.all("intrinsic"), lowerings)
 
 
 def backend_and_arch(

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 
 from metasched.errors import UsageError, unknown
 from metasched.ir.limits import require_indexable
-from metasched.ir.model import FallbackNode, Model
+from metasched.ir.model import FallbackNode, Whole
 from metasched.ir.open_sizes import Sizes
-from metasched.ir.ranges import Ranges, sub_ranges
+from metasched.ir.ranges import DEFAULT_RANGE, Ranges, sub_ranges
 from metasched.ir.workload import Workload
 from metasched_runtime.signature import Signature
 from metasched_runtime.sizes import Size, value_of
 
-_USUAL_RANGE = (1, 512)
 _TIMED_AT = (0.5, 0.15, 0.85)
 _AWKWARD = (0, 1, 2, 7, 17, 63, 131)
 """Nothing, one, and sizes on both sides of the usual tiles."""
@@ -38,8 +37,8 @@ class Program:
 
     name: str
     tasks: tuple[Task, ...]
-    model: Model | None = None
-    """None for an operator. It has one task, or with open sizes one for each sub-range."""
+    model: Whole | None = None
+    """A `Model`. An operator has none, and one task, or with open sizes one for each sub-range."""
     ranges: Ranges = field(default_factory=dict, hash=False)
     """Those that an operator was given for its open sizes."""
 
@@ -48,8 +47,13 @@ class Program:
             require_indexable(task.workload.tensors, task.workload.name)
 
     @property
+    def has_one_call(self) -> bool:
+        """If so, a call has the latency and the faults of one kernel, as an operator's has."""
+        return self.model is None
+
+    @property
     def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.model.weights.values()) if self.model else 0
+        return self.model.weight_bytes if self.model else 0
 
     @property
     def fallbacks(self) -> list[FallbackNode]:
@@ -57,7 +61,7 @@ class Program:
 
     @classmethod
     def of(cls, workload: Workload, ranges: Ranges | None = None) -> "Program":
-        """An operator. An open size that `ranges` leaves out is tuned for 1 to 512."""
+        """An operator. An open size that `ranges` leaves out is tuned for `DEFAULT_RANGE`."""
         names, given = workload.size_names, ranges or {}
         for name in sorted(given.keys() - names):
             if not names:
@@ -67,7 +71,7 @@ class Program:
             return cls(workload.name, (Task(workload),))
         _require_callable(workload)
         rows, tasks = math.prod(map(Size.named, names)), []
-        for part in sub_ranges(rows, {name: given.get(name, _USUAL_RANGE) for name in names}):
+        for part in sub_ranges(rows, {name: given.get(name, DEFAULT_RANGE) for name in names}):
             timed = [sizes for sizes in map(part.at, _TIMED_AT) if _is_valid(workload, sizes, 1)]
             if timed:
                 sized = workload.for_sizes(timed, _awkward_sizes(workload))

@@ -10,6 +10,9 @@ from metasched_runtime.sizes import Extent, Size, value_of
 Ranges = Mapping[str, tuple[int, int]]
 """For open dimensions, by name: the least and the greatest size to be fast on."""
 
+DEFAULT_RANGE = (1, 512)
+"""For an open dimension that has no range, and of which nothing more is known."""
+
 _MOST_ROWS = (1, 16, 128, math.inf)
 """One row only streams its weights. A few fill one or two register tiles. Many fill the caches."""
 _STEPS = 256

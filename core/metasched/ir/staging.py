@@ -31,7 +31,7 @@ class Staged:
     module: ir.IRModule
     signature: Signature
     is_trusting: bool = False
-    """The code need not check its arguments. Those checks are a quarter of a trial's compiling."""
+    """The code need not check its arguments: a trial's are right, and `link` adds checks."""
     lowerings: tuple[Lowering, ...] = ()
     """The plugins' passes, for the back end to run in order."""
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from tvm import tirx
 
-from metasched.language.trace import Step, Trace
+from metasched.language.trace import PrimitiveCall, Trace
 
 
 def as_python(trace: Trace) -> str:
-    """A module that defines `schedule(sch)`, which applies `trace` to a `metasched.Schedule`."""
+    """A module that defines `schedule(sch)`, which applies `trace` to a `Schedule`."""
     functions: list[str] = []
     body: list[str] = []
     rule = ""
@@ -28,7 +28,7 @@ def as_python(trace: Trace) -> str:
     return "\n\n\n".join([*parts, "\n".join(["def schedule(sch):", *indented])]) + "\n"
 
 
-def _assignment(step: Step) -> str:
+def _assignment(step: PrimitiveCall) -> str:
     if isinstance(step.results, tuple) and len(step.results) == 1:
         return f"[{step.results[0]}] = "
     return f"{', '.join(step.result_names)} = " if step.results else ""

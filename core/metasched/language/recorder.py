@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 from metasched.errors import MetaschedError, PrimitiveError, Reject
 from metasched.ir.exprs import constant
 from metasched.ir.workload import unique_name
-from metasched.language.trace import Name, Step
+from metasched.language.trace import Name, PrimitiveCall
 
 
 @dataclass(eq=False, repr=False)
@@ -66,7 +66,7 @@ class Recorder:
         """Why each illegal primitive was refused, whether or not its rule carried on."""
         self.warnings: list[str] = []
         """What the user is to be told, if the rules go on to finish this program."""
-        self._steps: list[Step] = []
+        self._steps: list[PrimitiveCall] = []
         self._queries: set[int] = set()
         self._answers: dict[tuple[str, tuple[Any, ...]], Any] = {}
         self._names = {"sch", "T", "schedule"}
@@ -99,7 +99,7 @@ class Recorder:
         elif outcome is not None:
             result = [self._handle(rv) for rv in outcome]
             names = tuple(handle.name for handle in result)
-        self._steps.append(Step(op, tuple(map(_named, args)), names, self.rule))
+        self._steps.append(PrimitiveCall(op, tuple(map(_named, args)), names, self.rule))
         return result
 
     def query(self, op: str, args: tuple[Any, ...], action: Callable[[], Any]) -> Any:
@@ -139,7 +139,7 @@ class Recorder:
         root = self.tvm.get_sblock(str(self.tvm.func.body.block.name_hint))
         return list(self.tvm.get_child_blocks(root))
 
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[PrimitiveCall, ...]:
         """The steps so far, less the queries that nothing needs."""
         introduced: dict[str, int] = {}
         for position, step in enumerate(self._steps):

@@ -31,12 +31,14 @@ class Rule:
     """
 
     name: ClassVar[str]
-    takes_open_sizes: ClassVar[bool] = False
-    """If not, it is skipped for a workload that has open sizes. Subclasses do not inherit this."""
+    takes_open_sizes: ClassVar[bool] = True
+    """If not, it is skipped for a workload that has open sizes."""
+    calls: ClassVar[tuple[str, ...]] = ()
+    """The rules that it gets from `sch.rule`. A space that has it needs those installed."""
+
     __pydantic_config__ = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     def __init_subclass__(cls) -> None:
-        cls.takes_open_sizes = vars(cls).get("takes_open_sizes", False)
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod

@@ -125,7 +125,8 @@ class Schedule(Primitives):
     def rule(self, name: str, **options: Any) -> Rule:
         """Another installed rule. Its methods, called from here, act for the calling rule.
 
-        It has the options that the space gives it, but for those given here.
+        It has the options that the space gives it, but for those given here. List its name in
+        your rule's `calls`, unless you first ask `has_rule`.
         """
         if listed := self._rules.get(name):
             return listed.configure(listed.options() | options) if options else listed

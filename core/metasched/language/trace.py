@@ -27,7 +27,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Step:
+class PrimitiveCall:
     """One call of a primitive."""
 
     op: str
@@ -52,7 +52,7 @@ class Trace:
     It replays without the rules that made it. The empty trace is the untuned program.
     """
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[PrimitiveCall, ...] = ()
     decisions: tuple[Decision, ...] = ()
     error: float = 0.0
     """The relative error that its rewrites declared, which the result check allows for."""
@@ -76,7 +76,7 @@ class Trace:
         try:
             data = _parse(text)
             steps = tuple(
-                Step(op, tuple(_decode(args)), _frozen(results), rule)
+                PrimitiveCall(op, tuple(_decode(args)), _frozen(results), rule)
                 for op, args, results, rule in data["steps"]
             )
             return cls(steps, _decisions(data), data["error"], tuple(data.get("warnings", ())))

@@ -1,1 +1,1 @@
-"""From a kernel for each task to an artifact: linking, checking and writing its files."""
+"""From a kernel for each task to an artifact: the call table, the check and the files."""

@@ -11,22 +11,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 import psutil
 
 from metasched.errors import UsageError
-from metasched.ir.model import Model
 from metasched.ir.program import Program
 from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Failure, all_or_failure
 from metasched.measure import jobs
+from metasched.measure.backend import Backend
 from metasched.measure.builder import Builder, Built
 from metasched.measure.kernel_cache import KernelCache
 from metasched.measure.reference import STYLES, Case, make_cases
-from metasched.measure.weights import WeightFiles
-from metasched.plugins.backend import Backend
-from metasched.plugins.registry import Registry
 from metasched.workers.deadline import Deadline
 from metasched.workers.executor import Executor
 from metasched.workers.forkserver import ForkServer
@@ -58,22 +54,21 @@ class Bench(Executor["Bench"]):
         server: ForkServer,
         builder: Builder,
         *,
+        host: Backend,
         is_for_model: bool = False,
-        host: Backend | None = None,
         cache: KernelCache | None = None,
     ) -> None:
         """`host` is the back end for this machine's processor, which computes expected outputs."""
         self.builder = builder
         self.is_for_model = is_for_model
         self._cache = cache
-        self._host = host or Registry.discover().host
+        self._host = host
         self.cores = self._host.cores()
         self.compilers = min(self.cores, MAX_WORKERS)
         self.workers = Pool(server, self.compilers)
         self.kept: dict[tuple[str, bytes], Built | Failure] = {}
         """By workload and trace, what `build_once` need not compile."""
         self._checks: dict[Built, Failure | None] = {}
-        self._weights: WeakKeyDictionary[Model, WeightFiles] = WeakKeyDictionary()
         self._compile_seconds: dict[str, float] = {}
         self._runner = Pool(server, 1)
         self._last_run: Workload | None = None
@@ -219,11 +214,6 @@ class Bench(Executor["Bench"]):
         self._workspace_bytes = max([self._workspace_bytes, *(w.nbytes for w in workloads)])
         workspaces = self.builder.target.threads * self._workspace_bytes
         return self.builder.backend.runtime_bytes + min(workspaces, psutil.virtual_memory().total)
-
-    def weight_files(self, model: Model) -> WeightFiles:
-        if model not in self._weights:
-            self._weights[model] = WeightFiles.write(model.weights, self.new_folder())
-        return self._weights[model]
 
     def cases(self, workload: Workload) -> tuple[Case, ...]:
         """Inputs and expected outputs, computed at first use."""

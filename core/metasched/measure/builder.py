@@ -14,13 +14,14 @@ from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.language.primitives import Intrinsics, replay
 from metasched.language.trial import Candidate
-from metasched.plugins.backend import Backend, Executable
-from metasched.plugins.registry import Registry
+from metasched.measure.backend import Backend, Executable
 from metasched_runtime.signature import Array, Signature
 
 
 @dataclass(frozen=True)
 class Built:
+    """What a back end has built, in a folder."""
+
     folder: Path
     signature: Signature
     error: float = 0.0
@@ -30,7 +31,7 @@ class Built:
 
     @property
     def files(self) -> dict[str, Path]:
-        return {path.name: path for path in sorted(self.folder.iterdir())}
+        return files_in(self.folder)
 
     def digest(self) -> bytes:
         """Equal for builds that are the same code."""
@@ -46,12 +47,6 @@ class Builder:
     intrinsics: Intrinsics = field(default_factory=dict)
     lowerings: tuple[Lowering, ...] = ()
 
-    @classmethod
-    def of(cls, registry: Registry, backend: Backend, target: Target) -> "Builder":
-        """With the plugins' intrinsics and lowering passes."""
-        lowerings = tuple(lowering for _, lowering in sorted(registry.all("lowering").items()))
-        return cls(backend, target, registry.all("intrinsic"), lowerings)
-
     def stage(self, workload: Workload, candidate: Candidate) -> Staged:
         return self._staged(workload, replay(workload.func, candidate.trace, self.intrinsics))
 
@@ -65,12 +60,12 @@ class Builder:
         """For a trial, whose arguments are metasched's own."""
         trace = candidate.trace  # It is decoded anew each time.
         staged = self._staged(workload, replay(workload.func, trace, self.intrinsics))
-        return self.write(replace(staged, is_trusting=True), folder, trace.error)
+        return self._write(replace(staged, is_trusting=True), folder, trace.error)
 
     def compile(self, workload: Workload, func: tirx.PrimFunc, folder: Path) -> Built:
-        return self.write(self._staged(workload, func), folder)
+        return self._write(self._staged(workload, func), folder)
 
-    def write(self, staged: Staged, folder: Path, error: float = 0.0) -> Built:
+    def _write(self, staged: Staged, folder: Path, error: float = 0.0) -> Built:
         folder.mkdir(parents=True)
         start = time.monotonic()
         self.backend.build(staged, self.target, folder)
@@ -78,6 +73,11 @@ class Builder:
 
     def open(self, built: Built) -> Executable:
         return self.backend.open(built.files, built.signature, asdict(self.target))
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """By their names."""
+    return {path.name: path for path in sorted(folder.iterdir())}
 
 
 def bind(

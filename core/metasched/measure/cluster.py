@@ -42,9 +42,6 @@ class WorkerSpec:
     """Of all that decides which code a trace becomes. The machines must have the same."""
 
 
-Order = WorkerSpec  # Its released name.
-
-
 class Cluster(Measurer, Executor[Bench]):
     """Its target is that of its machines, each of which runs a `RemoteWorker`."""
 
@@ -73,7 +70,7 @@ class Cluster(Measurer, Executor[Bench]):
     def race_tasks(
         self, program: Program, finalists: Sequence[Sequence[Candidate]], seconds: float
     ) -> list[list[float | Failure]] | Failure:
-        if program.model is None:
+        if program.has_one_call:
             return super().race_tasks(program, finalists, seconds)
         return self.call(partial(_race_tasks, program, finalists, seconds), time_limit(program))
 

@@ -93,25 +93,38 @@ class Expectation:
                 f"where {self._expected[first]} is expected."
             )
 
+    def limits(self, declared_error: float = 0.0) -> tuple[Array, Array]:
+        """The least and the greatest value that each element may have. For a NaN, both are NaN."""
+        expected, allowed = self._expected, self._allowed(slice(None), declared_error)
+        if not self._is_float and self._slack is None:
+            return expected, expected
+        dtype = expected.dtype if self._is_float else np.float64
+        with np.errstate(over="ignore"):
+            return (expected - allowed).astype(dtype), (expected + allowed).astype(dtype)
+
     def _faults(self, actual: Array, part: slice, declared_error: float) -> Array:
-        expected, slack = self._expected[part], None if self._slack is None else self._slack[part]
+        expected, allowed = self._expected[part], self._allowed(part, declared_error)
         if not self._is_float:
             wrong: Array = actual != expected
-            if slack is not None and wrong.any():  # Floats were rounded to give these.
-                wrong &= (slack == 0) | (np.abs(actual.astype("f8") - expected) > slack)
+            if wrong.any():
+                wrong &= (allowed == 0) | (np.abs(actual.astype("f8") - expected) > allowed)
             return wrong
-        allowed = self._scale[part] * self._tolerance.relative
-        if self._is_whole:
-            allowed = np.minimum(allowed, 0.5)
-        if slack is not None:
-            allowed = allowed + slack
-        if declared_error:
-            allowed = allowed + self._scale[part] * min(declared_error, _MOST_ERROR)
         with np.errstate(invalid="ignore", over="ignore"):
             wrong = ~(np.abs(actual - expected) <= allowed)
         if wrong.any():
             wrong &= (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
         return wrong
+
+    def _allowed(self, part: slice, declared_error: float) -> Array | float:
+        slack = 0.0 if self._slack is None else self._slack[part]
+        if not self._is_float:  # They have slack where floats were rounded to give them.
+            return slack
+        allowed = self._scale[part] * self._tolerance.relative
+        if self._is_whole:
+            allowed = np.minimum(allowed, 0.5)
+        if declared_error:
+            allowed = allowed + self._scale[part] * min(declared_error, _MOST_ERROR)
+        return allowed + slack
 
 
 def _epsilon(dtype: object) -> float:

@@ -40,6 +40,7 @@ def _copy_before_a_fence(array: Array, gap: int) -> Array:
 
 
 def poisoned(array: Array, byte: int) -> Array:
+    """The array, filled with a byte that shows which elements a kernel has not written."""
     array.reshape(-1).view(np.uint8).fill(byte if array.dtype.kind != "b" else byte & 1)
     return array
 

@@ -1,7 +1,6 @@
 """Checking and timing built kernels. All of this runs in the one worker that has the device."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import statistics
@@ -11,12 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from metasched.errors import WrongResult
 from metasched.ir.workload import Workload
 from metasched.language.trial import Failure
+from metasched.measure.backend import Executable
 from metasched.measure.builder import Builder, Built, bind
-from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import fenced, is_as, misaligned, perturb_heap, poisoned, snapshot
 from metasched.measure.reference import Case
 from metasched.measure.timing import DriftReference, Timer, calls_for, quick_latency, sample
-from metasched.plugins.backend import Executable
 from metasched_runtime.arrays import aligned
 from metasched_runtime.signature import Array
 
@@ -26,21 +24,16 @@ class _Fixture:
 
     def __init__(self, workload: Workload, case: Case, place: Callable[[Array], Array]) -> None:
         originals = case.load(workload.arguments)
-        tolerance = Tolerance.of(dataclasses.replace(workload, timed_on=(case.sizes,)))
         self.is_timed = case.is_timed
         self._where = ", ".join(f"{name}={size}" for name, size in case.sizes.items())
         self.values = [place(value) for value in originals]
         self.drift = DriftReference()
         self._poison = case.poison
-        self._outputs: list[tuple[Array, Expectation]] = []
-        self._inputs: list[tuple[bytearray, Array]] = []
-        for position, argument in enumerate(workload.arguments):
-            value, original = self.values[position], originals[position]
-            if argument.kind == "output":
-                expectation = Expectation(argument.name, original, tolerance, case.slack(position))
-                self._outputs.append((value, expectation))
-            else:
-                self._inputs.append((snapshot(original), value))
+        expected = case.expectations(workload, originals)
+        self._outputs = [(self.values[n], expectation) for n, expectation in expected.items()]
+        self._inputs = [
+            (snapshot(originals[n]), x) for n, x in enumerate(self.values) if n not in expected
+        ]
 
     def check(self, executable: Executable, built: Built) -> None:
         with self.checking(built):

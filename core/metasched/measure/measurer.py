@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from metasched.errors import UsageError
@@ -16,8 +17,6 @@ from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Failure
 from metasched.measure.bench import Bench
 from metasched.measure.builder import Built
-from metasched.measure.model_bench import ModelBench
-from metasched.measure.whole import Verdict
 from metasched.workers.deadline import Deadline
 
 _KEPT_BUILDS = 8
@@ -43,6 +42,20 @@ class Measurement:
     code: bytes | None = None
     """Equal for candidates that compiled to the same. None for one that did not compile."""
     compile_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a linked model compares with its source framework, and how fast it is."""
+
+    error: float
+    """The largest difference from the source framework, as a share of the output's range."""
+    cosine: float
+    """The least cosine similarity of an output to the source framework's."""
+    latencies: list[float]
+    """Of each shipped variant. Empty if it was not timed."""
+    doubts: Sequence[Any] = ()
+    """The model has passed only once `Assembly.review` has accepted these."""
 
 
 class Measurer(ABC):
@@ -86,7 +99,7 @@ class Measurer(ABC):
         raced = [
             n
             for n, own in enumerate(finalists)
-            if len(own) > 1 or program.model is None or len(finalists) == 1
+            if len(own) > 1 or program.has_one_call or len(finalists) == 1
         ]
         outcomes: list[list[float | Failure]] = [[] for _ in finalists]
         for n in raced:
@@ -98,7 +111,7 @@ class Measurer(ABC):
     ) -> Verdict | Failure | None:
         """Check the files of a linked model on its examples, and time them for about `seconds`.
 
-        None leaves this to the local measurer, or where the target cannot run here, to the check.
+        None leaves this to the tuner's own machine.
         """
         return None
 
@@ -196,12 +209,7 @@ class LocalMeasurer(Measurer):
     ) -> list[list[float | Failure]] | Failure:
         if program.model is None:
             return super().race_tasks(program, finalists, seconds)
-        return ModelBench(self._bench, program).race(finalists, seconds)
-
-    def measure_linked(
-        self, program: Program, files: Mapping[str, Path], seconds: float
-    ) -> Verdict | Failure:
-        return ModelBench(self._bench, program).examine(files, seconds)
+        return program.model.race(self._bench, program, finalists, seconds)
 
     def race(
         self, workload: Workload, finalists: Sequence[Candidate], seconds: float

@@ -1,7 +1,7 @@
 """Test cases: random inputs, and what the unscheduled program makes of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,11 @@ from metasched.ir.exprs import find, is_call
 from metasched.ir.open_sizes import Sizes
 from metasched.ir.workload import Workload
 from metasched.language.schedule import Schedule
+from metasched.measure.backend import Executable
 from metasched.measure.builder import Builder, Built, bind
-from metasched.measure.compare import Tolerance
+from metasched.measure.compare import Expectation, Tolerance
 from metasched.measure.fence import bits, fenced, poisoned
 from metasched.measure.interchange import HEAVY_ITERATIONS, reference_program
-from metasched.plugins.backend import Executable
 from metasched_runtime.arrays import empty
 from metasched_runtime.signature import Argument, Array
 
@@ -80,7 +80,16 @@ class Case:
             for position, a in enumerate(arguments)
         ]
 
-    def slack(self, position: int) -> Array | None:
+    def expectations(self, workload: Workload, values: Sequence[Array]) -> dict[int, Expectation]:
+        """By position, what the check expects of each output. `values` is what `load` gave."""
+        tolerance = Tolerance.of(replace(workload, timed_on=(self.sizes,)))
+        return {
+            n: Expectation(argument.name, values[n], tolerance, self._slack(n))
+            for n, argument in enumerate(workload.arguments)
+            if argument.kind == "output"
+        }
+
+    def _slack(self, position: int) -> Array | None:
         """For an output that amplifies rounding: how far each element moves with it."""
         path = self.folder / f"{position}.npy"
         return np.load(path) if path.exists() else None

@@ -51,7 +51,7 @@ class PluginFile:
             if member.__module__ == module.__name__ and not member.__name__.startswith("_")
         ]
         if not rules:
-            raise UsageError("it defines no subclass of metasched.Rule, and no hook")
+            raise UsageError("it defines no subclass of metasched.rules.Rule, and no hook")
         return SimpleNamespace(**members, metasched_rules=hookimpl(lambda: rules))
 
     @property

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from metasched.ir.staging import Lowering
     from metasched.language.primitives import Intrinsics
     from metasched.language.rule import Rule
+    from metasched.measure.backend import Backend
     from metasched.measure.cluster import ClusterFactory
     from metasched.measure.measurer import MeasurerFactory
-    from metasched.plugins.backend import Backend
     from metasched.plugins.reader import Reader
     from metasched.search.strategy import StrategyFactory
 

@@ -19,7 +19,7 @@ from metasched.plugins.files import PluginFile, is_rule
 from metasched.plugins.installed import QUICK_PLUGINS, SUGGESTED, entry_points, normalised
 
 if TYPE_CHECKING:
-    from metasched.plugins.backend import Backend
+    from metasched.measure.backend import Backend
 
 _HOOKS = {
     "rule": "metasched_rules",

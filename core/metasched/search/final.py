@@ -58,7 +58,7 @@ class Final:
         """`time` is the budget of the whole run."""
         self._program = program
         self._measurer = measurer
-        self._is_alone = program.model is None
+        self._is_alone = program.has_one_call
         if self._is_alone:
             self.finalists, self._margin = _FINALISTS, _CLOSE
             self.seconds = min(1.0, 0.02 * time) if time else 0.3

@@ -1,1 +1,1 @@
-"""Manifests, and running a space's rules over a workload."""
+"""Running a space's rules over a workload."""

@@ -16,8 +16,10 @@ from metasched.language.recorder import Block
 from metasched.language.rule import PHASES, WHOLE_PROGRAM_PHASES, Rule
 from metasched.language.sampler import Recipe
 from metasched.language.schedule import Schedule
-from metasched.space.manifest import FORMAT
 from metasched.space.validate import validate
+
+FORMAT = 1
+"""Of manifests."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ _CANDIDATE = "fingerprint, trace, features"
 _CODE = "coalesce(detail, trace)"
 """Equal for timed trials that are known to compile to the same."""
 _RECENT_RELATIVES = 1000
-_RELEASED_FEATURES, _ADDED_FEATURES = 139, 10
+_FIRST_FEATURES, _ADDED_FEATURES = 139, 10
 
 
 class Store(Database):
@@ -97,7 +97,7 @@ class Store(Database):
                 raise ValueError("a timed trial lacks its program")
             decisions = untrusted.decisions_in(trace)
             vector = np.frombuffer(features, "<f4")
-            if vector.size == _RELEASED_FEATURES:  # A cost model needs all of one length.
+            if vector.size == _FIRST_FEATURES:  # A cost model needs all of one length.
                 vector = np.pad(vector, (0, _ADDED_FEATURES))
             return Trial(Candidate(fingerprint, trace, decisions, vector), result, _code(*outcome))
 

@@ -35,6 +35,7 @@ class SkipPadding(Rule):
     """
 
     name = "skip-padding"
+    takes_open_sizes = False
 
     def polish(self, sch: Schedule) -> None:
         if not isinstance(sch.target, CpuTarget):

@@ -32,6 +32,7 @@ class SkipZeros(Rule):
     """
 
     name = "skip-zeros"
+    takes_open_sizes = False
 
     def rewrite(self, sch: Schedule) -> None:
         for block in sch.blocks():

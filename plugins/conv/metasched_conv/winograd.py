@@ -27,6 +27,7 @@ class Winograd(Rule):
     """
 
     name = "winograd"
+    takes_open_sizes = False
 
     max_error: Annotated[float, Field(ge=0)] = 2e-5
     """Tile sizes that add more error than this, relative to the output's size, are not drawn."""

@@ -5,7 +5,9 @@ import pytest
 from tvm import te, tirx, topi
 
 import metasched
-from metasched import Recipe, testing
+from metasched import testing
+from metasched.rules import Schedule, Space, find
+from metasched.searching import Recipe
 
 
 def products(sch):
@@ -45,8 +47,8 @@ TRANSPOSED = {
 @pytest.mark.slow
 @pytest.mark.parametrize("definition", TRANSPOSED.values(), ids=TRANSPOSED)
 def test_a_transposed_convolution_skips_its_zeros(definition):
-    naive = metasched.Schedule(testing.workload(definition), testing.processor())
-    alone = metasched.Space("alone", "cpu", (testing.load_space("cpu").library["skip-zeros"](),))
+    naive = Schedule(testing.workload(definition), testing.processor())
+    alone = Space("alone", "cpu", (testing.load_space("cpu").library["skip-zeros"](),))
     assert products(testing.draw(definition, alone)) < 0.7 * products(naive)
     testing.assert_conforms(definition, samples=3)
 
@@ -66,7 +68,7 @@ def winograd_sites(spec, constants=("w",), space="cpu"):
 
 
 @dataclasses.dataclass(frozen=True)
-class Forced(metasched.Space):
+class Forced(Space):
     """Always takes one tile size."""
 
     size: int = 0
@@ -124,10 +126,10 @@ def test_max_error_bounds_the_tile_size(tmp_path):
 )
 def test_taps_in_the_padding_are_skipped(spec):
     workload = testing.workload(spec, ["w"])
-    assert metasched.find(testing.draw(workload).func.body, tirx.IfThenElse)
+    assert find(testing.draw(workload).func.body, tirx.IfThenElse)
     testing.assert_conforms(workload, applies="skip-padding", samples=3)
 
 
 def test_a_thin_border_is_not_worth_a_branch():
     workload = testing.workload("conv2d:h=64,w=64,ci=4,co=16,k=3,pad=1", ["w"])
-    assert not metasched.find(testing.draw(workload).func.body, tirx.IfThenElse)
+    assert not find(testing.draw(workload).func.body, tirx.IfThenElse)

@@ -6,15 +6,12 @@ from typing import Any
 
 from metasched.backends import Backend, Compiled, Entry, Executable, Signature, Staged
 from metasched.rules import CpuTarget, Target
-from metasched_runtime import host
-from metasched_runtime.cpu import LIBRARY, CpuExecutable, open_linked
+from metasched.runtime import LIBRARY, PLAN, CpuExecutable, host, open_linked
 
 from . import codegen, linker, targets
-from .entries import as_kernel, render
+from .entries import object_name, objects
 from .for_c import files_for_c
 from .lowering import lower
-
-_OBJECT = "run.o"
 
 
 class CpuBackend(Backend):
@@ -45,10 +42,10 @@ class CpuBackend(Backend):
 
     def build(self, staged: Staged, target: Target, folder: Path) -> None:
         module = lower(staged.module, _cpu(target), staged.lowerings, staged.is_trusting)
-        objects = codegen.object_for_each_function(module, _cpu(target))
-        linker.link(list(objects.values()), folder / LIBRARY, _cpu(target))
-        if staged.is_trusting:
-            (folder / _OBJECT).write_bytes(objects["run"])
+        codes = codegen.object_for_each_function(module, _cpu(target))
+        linker.link(list(codes.values()), folder / LIBRARY, _cpu(target))
+        for function, code in codes.items():
+            (folder / object_name(function)).write_bytes(code)
 
     def open(
         self, files: Mapping[str, Path], signature: Signature, target: Mapping[str, Any]
@@ -58,9 +55,7 @@ class CpuBackend(Backend):
     def link(
         self, kernels: Sequence[Compiled], entries: Sequence[Entry], target: Target, folder: Path
     ) -> None:
-        codes = [as_kernel(x.files[_OBJECT].read_bytes(), n) for n, x in enumerate(kernels)]
-        cpu, tables = _cpu(target), render([x.signature for x in kernels], entries)
-        linker.link([*codes, linker.compile_c(tables, cpu.machine)], folder / LIBRARY, cpu)
+        linker.link(objects(kernels, entries, _cpu(target).machine), folder / LIBRARY, _cpu(target))
 
     def open_linked(
         self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
@@ -70,7 +65,8 @@ class CpuBackend(Backend):
     def companions(
         self, signatures: Sequence[Signature], target: Target, files: Mapping[str, tuple[str, int]]
     ) -> Mapping[str, bytes]:
-        return files_for_c(signatures, _cpu(target), files)
+        # Only Python follows a plan.
+        return {} if PLAN in files else files_for_c(signatures, _cpu(target), files)
 
     def checks(self) -> Mapping[str, Callable[[], str]]:
         return {"processor": _describe_processor, "C compiler": _try_compiler}

@@ -1,21 +1,16 @@
 """What C needs in an artifact: the header, the native library, and a manifest for `fscanf`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
 
 import tvm_ffi
 
 from metasched.backends import WEIGHTS, Argument, Signature
 from metasched.rules import CpuTarget
-from metasched_runtime import host
-from metasched_runtime.cpu import LIBRARY
-from metasched_runtime.native import build
-from metasched_runtime.sizes import Size, as_tree, from_tree
-from metasched_runtime.state import STATE
+from metasched.runtime import C_HEADER, LIBRARY, NATIVE_LIBRARY, STATE, host
+from metasched.sizes import Size, as_tree, from_tree
 
 from . import linker
 
-HEADER = "metasched.h"
 INDEX = "metasched.txt"
 
 _POSTFIX = {
@@ -27,11 +22,9 @@ _POSTFIX = {
 def files_for_c(
     signatures: Sequence[Signature], target: CpuTarget, files: Mapping[str, tuple[str, int]]
 ) -> dict[str, bytes]:
-    is_plain = not any(a.updates or a.is_size for each in signatures for a in each.arguments)
-    lines = [f"format {1 if is_plain else 2}"]
+    lines = ["format 2"]
     lines += [f"feature {host.FEATURE_FLAGS[name]}" for name in target.features]
-    # These make the header of release 0.1 load the native library, and take it for both of TVM's.
-    lines += [f"{key} ./{build.NAME}" for key in ("library", "ffi", "runtime")]
+    lines += [f"library ./{NATIVE_LIBRARY.name}"]
     lines += [f"threads {target.threads}", f"library {files[LIBRARY][0]}"]
     for key, name in (("weights", WEIGHTS), ("state", STATE)):
         if name in files:
@@ -41,8 +34,8 @@ def files_for_c(
     for variant, signature in enumerate(signatures):
         lines += _lines(variant, signature)
     return {
-        HEADER: resources.files("metasched_runtime").joinpath(HEADER).read_bytes(),
-        build.NAME: linker.native_library(target.machine),
+        C_HEADER.name: C_HEADER.read_bytes(),
+        NATIVE_LIBRARY.name: linker.native_library(target.machine),
         INDEX: "".join(f"{line}\n" for line in lines).encode(),
     }
 

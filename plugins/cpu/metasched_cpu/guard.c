@@ -13,9 +13,8 @@ int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *r
 /* For the runtime: how many chunks each parallel loop is cut into. */
 const int metasched_chunks = CHUNKS;
 
-/* A slot that the runtime fills. Under the metasched.h of release 0.1, the dynamic loader does. */
-__attribute__((weak)) void metasched_native_raise(const char *kind, const char **parts, int32_t count);
-__typeof__(metasched_native_raise) *metasched_set_error = metasched_native_raise;
+/* A slot that the runtime fills. */
+void (*metasched_set_error)(const char *kind, const char **parts, int32_t count);
 
 /* Generated code reports errors to these. With its own, the library needs no libtvm_ffi. */
 void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
@@ -49,7 +48,7 @@ static int refuse(const char *reason) {
   return -1;
 }
 
-/* Only a model has this: whether one argument of `run` is a cache that extends another. */
+/* Only a linked library has this: whether one argument of `run` is a cache that extends another. */
 __attribute__((weak, visibility("hidden"))) int metasched_extends(const TVMFFIAny *args, int output, int input);
 
 /* guarded_run(number of outputs, arguments of run...). The outputs come last. */

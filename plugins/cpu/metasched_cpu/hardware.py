@@ -4,7 +4,7 @@ import functools
 import platform
 from pathlib import Path
 
-from metasched_runtime import host
+from metasched.runtime import host
 
 
 def model_name() -> str:

@@ -14,8 +14,7 @@ from tvm_ffi import libinfo
 
 from metasched import MetaschedError, UsageError
 from metasched.rules import CpuTarget
-from metasched_runtime import host
-from metasched_runtime.native import build
+from metasched.runtime import NATIVE_LIBRARY, host, native_command
 
 from .chunks import chunk_count
 
@@ -76,10 +75,10 @@ def compile_c(text: str, machine: str) -> bytes:
 def native_library(machine: str) -> bytes:
     """The runtime's, for C programs to load from an artifact's folder."""
     if machine == host.machine():
-        return (build.FOLDER / build.NAME).read_bytes()
+        return NATIVE_LIBRARY.read_bytes()
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, build.NAME)
-        _run(*build.command(find_compiler(machine), library))
+        library = Path(folder, NATIVE_LIBRARY.name)
+        _run(*native_command(find_compiler(machine), library))
         return library.read_bytes()
 
 

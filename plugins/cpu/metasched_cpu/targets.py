@@ -7,7 +7,7 @@ from tvm.target import codegen
 
 from metasched import UsageError, spelling, unknown
 from metasched.rules import CpuTarget
-from metasched_runtime import host
+from metasched.runtime import host
 
 from . import hardware
 

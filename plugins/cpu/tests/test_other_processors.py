@@ -10,6 +10,7 @@ from tvm_ffi import libinfo
 
 import metasched
 from metasched import testing
+from metasched.backends import stage
 from metasched_cpu import targets
 from metasched_cpu.backend import CpuBackend
 from metasched_runtime import host
@@ -63,7 +64,7 @@ def test_a_processor_that_llvm_cannot_name_gets_code_for_its_features(monkeypatc
     target = targets.describe(None, 2)
     assert (target.arch, set(target.features)) == ("x86-64-v3", features)
     sch = testing.draw("matmul:m=16,n=64,k=64", "cpu", target)
-    assert "ymm" in CpuBackend().source(metasched.stage(sch.workload, sch.func), target)
+    assert "ymm" in CpuBackend().source(stage(sch.workload, sch.func), target)
     assert targets.codegen.target_has_features("avxvnni", targets.for_llvm(target))
 
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from metasched import Array, UsageError
-from metasched_runtime.arrays import DeviceArray
-from metasched_runtime.dlpack import address_of
+from metasched.runtime import DeviceArray, address_of
 
 from .frameworks import Framework, framework_of
 from .library import DeviceBuffer

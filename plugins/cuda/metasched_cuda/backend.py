@@ -19,10 +19,9 @@ from .architecture import UNNAMED_DEVICE, CudaTarget, describe
 from .binding import PLAIN
 from .executable import CudaEntry, CudaExecutable
 from .host import render
-from .linking import entry_name, link
-from .lowering import LoweringError, UnboundLoopError, lower
-from .opening import open_library
-from .program import Program
+from .loading import open_library
+from .lowering import LoweringError, UnboundLoopError, lower, lower_linked
+from .module import CudaModule, entry_name
 from .toolchain import CompileError, CompilerNotFoundError
 
 LIBRARY = "kernel.so"
@@ -100,7 +99,7 @@ class CudaBackend(Backend):
         self, kernels: Sequence[Compiled], entries: Sequence[Entry], target: Target, folder: Path
     ) -> None:
         with _lowering():
-            _compile(link(kernels, entries, target.arch), _cuda(target), folder)
+            _compile(lower_linked(kernels, entries, target.arch), _cuda(target), folder)
 
     def open_linked(
         self, files: Mapping[str, Path], signatures: Sequence[Signature], target: Mapping[str, Any]
@@ -110,7 +109,7 @@ class CudaBackend(Backend):
         return [CudaEntry(owned, s, entry_name(n), weights) for n, s in enumerate(signatures)]
 
 
-def _compile(program: Program, target: CudaTarget, folder: Path) -> None:
+def _compile(program: CudaModule, target: CudaTarget, folder: Path) -> None:
     source = render(program)
     (folder / SOURCE).write_text(source)
     try:
@@ -124,7 +123,7 @@ def _compile(program: Program, target: CudaTarget, folder: Path) -> None:
 
 
 def require_fit(
-    program: Program, kernels: Mapping[str, nvcc.KernelResources], target: CudaTarget
+    program: CudaModule, kernels: Mapping[str, nvcc.KernelResources], target: CudaTarget
 ) -> None:
     """Raise `Reject` if what ptxas made spills, or could not be launched."""
     for launch in (launch for function in program.functions for launch in function.launches):

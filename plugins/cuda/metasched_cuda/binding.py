@@ -19,7 +19,6 @@ class BindThreads(Rule):
     """
 
     name = "bind-threads"
-    takes_open_sizes = True
 
     def finish(self, sch: Schedule, block: Block) -> None:
         loops = sch.loops(block)

@@ -15,7 +15,6 @@ class FetchAhead(Rule):
     """Fill shared memory with `cp.async`, some stages ahead of the one that is being summed."""
 
     name = "fetch-ahead"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan, info, target = sch.plan_of(block), sch.info(block), sch.target

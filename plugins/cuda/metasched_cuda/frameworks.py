@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from metasched import Array, UsageError
-from metasched_runtime.dlpack import as_array
+from metasched.runtime import as_array
 
 
 class Framework(ABC):

@@ -1,42 +1,75 @@
-"""Render a Program as one self-contained .cu file: its kernels, and the C API of host.cu.in.
+"""Render a CudaModule as one self-contained .cu file: its kernels, and the C API of host.cu.in.
 
 nvcc compiles that API and the emulator runs it, all but the timing and the streams.
 """
 
-import functools
 import json
+import math
 from importlib import resources
 from string import Template
 
-from metasched_runtime.sizes import Extent, as_tree, from_tree, maximum
+import numpy as np
 
+from metasched.backends import Argument, Entry, call_table, in_c
+from metasched.sizes import Extent
+
+from .module import CudaModule, Function, Launch, Parameter, TensorMap, entry_name, task_name
 from .nvcc import architecture_flag
-from .program import Function, Launch, Program, TensorMap, Workspace
-
-_IN_CPP = {
-    "+": "({} + {})".format,
-    "*": "({} * {})".format,
-    "//": "quotient({}, {})".format,
-    "min": "minimum({}, {})".format,
-    "max": "maximum({}, {})".format,
-}
 
 
-def render(program: Program) -> str:
+def render(module: CudaModule) -> str:
     """Return source that nvcc compiles with no include path, and that `Library` can drive."""
-    has_maps = any(launch.tensor_maps for f in program.functions for launch in f.launches)
-    signatures = {f.name: list(map(vars, f.parameters)) for f in program.functions}
+    has_maps = any(launch.tensor_maps for f in module.functions for launch in f.launches)
+    code = [_HostCode(function).text() for function in module.functions]
+    offered = {function.name: function.parameters for function in module.functions}
+    if module.entries:
+        entries = {
+            entry_name(n) if x.weight_bytes else x.function: x for n, x in enumerate(module.entries)
+        }
+        code.append(_linked(module, list(entries)))
+        offered = {name: _parameters(entry) for name, entry in entries.items()}
+    signatures = {name: list(map(vars, parameters)) for name, parameters in offered.items()}
     return Template(_text("host.cu.in")).substitute(
-        arch=program.arch,
-        flag=architecture_flag(program.arch),
-        overlaps=int(program.overlaps_launches),
+        arch=module.arch,
+        flag=architecture_flag(module.arch),
+        overlaps=int(module.overlaps_launches),
         tensor_maps=_text("tensor_maps.cu.in") if has_maps else "",
-        kernels=program.kernel_source.strip(),
-        workspace_count=max(1, *(len(function.workspaces) for function in program.functions)),
-        functions="\n".join(_HostCode(function).text() for function in program.functions),
-        table=", ".join(f"&{function.name}::function" for function in program.functions),
+        kernels=module.kernel_source.strip(),
+        call_table=call_table(module.kernels, module.entries),
+        workspace_count=1 + max(len(function.workspaces) for function in module.functions),
+        functions="\n".join(code),
+        offered=", ".join(f"&{name}::function" for name in offered),
         # ASCII JSON, quoted as a JSON string, is also a C string literal.
         signatures=json.dumps(json.dumps(signatures, default=str)),
+    )
+
+
+def _linked(module: CudaModule, names: list[str]) -> str:
+    known = {function.name: f"&{function.name}::function" for function in module.functions}
+    rows = (
+        ", ".join(known.get(task_name(n, name), "nullptr") for name in ("run", "prepare"))
+        for n in range(len(module.kernels))
+    )
+    return Template(_text("entries.cu.in")).substitute(
+        tasks=", ".join(f"{{{row}}}" for row in rows),
+        entries="\n".join(
+            f'namespace {name} {{ Function function = linked<{n}>("{name}"); }}'
+            for n, name in enumerate(names)
+        ),
+    )
+
+
+def _parameters(entry: Entry) -> tuple[Parameter, ...]:
+    weights = [Argument("weights", "uint8", (entry.weight_bytes,))] if entry.weight_bytes else []
+    return tuple(
+        Parameter(
+            a.name,
+            a.dtype,
+            None if a.is_scalar else a.extents,
+            math.prod(a.extents) * np.dtype(a.dtype).itemsize,
+            a.is_size,
+        )
+        for a in (*weights, *entry.signature.arguments)
     )
 
 
@@ -57,44 +90,28 @@ class _HostCode:
         self._slots = [
             *(f"parameter[{index}]" for index in range(len(function.parameters))),
             *(f"workspaces[{index}].memory" for index in range(len(function.workspaces))),
-            *(f"view{index}" for index in range(len(function.views))),
         ]
 
     def text(self) -> str:
         function = self._function
         shared = {launch.kernel: launch.dynamic_shared_bytes for launch in function.launches}
         set_up = [f'TRY(load("{k}", {k}, {n}));' for k, n in shared.items()]
-        reserve = [self._reserve(*each) for each in enumerate(function.workspaces)]
-        enqueue = [
-            *(self._view(number, *view) for number, view in enumerate(function.views)),
-            *map(self._launch, function.launches),
-            *function.calls,
+        needs = [
+            f"need({index}, {self._value(workspace.nbytes)});"
+            for index, workspace in enumerate(function.workspaces)
         ]
+        enqueue = [*map(self._launch, function.launches), *function.calls]
         lines = [
             f"namespace {function.name} {{",
             *_definition("int set_up()", set_up),
-            *_definition("int reserve(uint64_t* parameter)", reserve),
+            *_definition("int note_needs(uint64_t* parameter)", needs),
             *_definition("int enqueue(uint64_t* parameter)", enqueue),
-            f'Function function = {{"{function.name}", set_up, reserve, enqueue, false}};',
+            f'Function function = {{"{function.name}", set_up, note_needs, enqueue, false}};',
             f"}}  // namespace {function.name}",
         ]
         return "\n".join(lines) + "\n"
 
-    def _reserve(self, index: int, workspace: Workspace) -> str:
-        """Only a call that launches one of its users needs it."""
-        nbytes, function = self._value(workspace.nbytes), self._function
-        slot = len(function.parameters) + index
-        users = [launch.condition for launch in function.launches if slot in launch.arguments]
-        if (condition := functools.reduce(maximum, dict.fromkeys(users or [0]))) != 0:
-            nbytes = f"{self._value(condition)} >= 0 ? {nbytes} : 0"
-        return f"TRY(workspaces[{index}].resize({nbytes}));"
-
-    def _view(self, number: int, index: int | None, offset: Extent) -> str:
-        start = "" if index is None else f"(uint64_t){self._slots[index]} + "
-        return f"uint64_t view{number} = {start}{self._value(offset)};"
-
     def _launch(self, launch: Launch) -> str:
-        test = "" if launch.condition == 0 else f"if ({self._value(launch.condition)} >= 0) "
         grid = ", ".join(map(self._value, launch.grid))
         arguments, lines = [self._slots[index] for index in launch.arguments], []
         for each in launch.tensor_maps:
@@ -105,7 +122,7 @@ class _HostCode:
             f'TRY(launch("{launch.kernel}", {launch.kernel}, Grid{{{grid}}}, dim3{launch.block}, '
             f"{', '.join([str(launch.dynamic_shared_bytes), *arguments])}));"
         )
-        return test + (lines[0] if len(lines) == 1 else "\n    ".join(["{", *lines]) + "\n  }")
+        return lines[0] if len(lines) == 1 else "\n    ".join(["{", *lines]) + "\n  }"
 
     def _describe(self, name: str, tensor: str, described: TensorMap) -> str:
         dims = zip(map(self._value, described.shape), described.box, described.steps, strict=True)
@@ -113,7 +130,7 @@ class _HostCode:
         return f"TRY(describe({name}, (void*){tensor}, {described.itemsize}, {{{listed}}}));"
 
     def _value(self, extent: Extent) -> str:
-        return str(from_tree(as_tree(extent), self._sizes.__getitem__, _IN_CPP))
+        return in_c(extent, self._sizes)
 
 
 def _definition(head: str, statements: list[str]) -> list[str]:

@@ -27,7 +27,7 @@ _OUT_OF_MEMORY = 2
 
 _THREADS_STREAM = 2  # This one handle names another stream in each thread.
 
-_SCALAR_FORMATS = {
+STRUCT_FORMATS = {
     "bool": "?", "float16": "e", "float32": "f", "float64": "d",
     "int8": "b", "int16": "h", "int32": "i", "int64": "q",
     "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
@@ -82,7 +82,7 @@ class Library:
         with tempfile.TemporaryDirectory(prefix="metasched-") as directory:
             self._dll: ctypes.CDLL | None = ctypes.CDLL(os.fspath(shutil.copy(path, directory)))
         self._buffers: set[DeviceBuffer] = set()
-        #: Whether it has `enqueue` and `set_up`, which those that release 0.1 built do not.
+        #: Whether it has `enqueue` and `set_up`, which an artifact of format 1 does not.
         self.has_streams = self._has("enqueue")
         #: Such as "sm_90a". None for a library that is too old to say.
         self.arch = self._text("architecture") if self._has("architecture") else None
@@ -239,7 +239,7 @@ def _slot(parameter: dict[str, Any], argument: DeviceBuffer | float) -> int:
     name, nbytes = parameter["name"], parameter["nbytes"]
     if parameter["shape"] is None:
         try:
-            packed = struct.pack("<" + _SCALAR_FORMATS[parameter["dtype"]], argument)
+            packed = struct.pack("<" + STRUCT_FORMATS[parameter["dtype"]], argument)
         except (KeyError, struct.error):
             raise TypeError(f"cannot pass {argument!r} as {name}: {parameter['dtype']}") from None
         return int.from_bytes(packed, "little")

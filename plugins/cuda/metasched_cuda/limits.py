@@ -29,7 +29,6 @@ class GpuLimits(Rule):
     """
 
     name = "gpu-limits"
-    takes_open_sizes = True
 
     def validate(self, sch: Schedule) -> None:
         if isinstance(sch.target, GpuTarget):

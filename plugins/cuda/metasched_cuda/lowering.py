@@ -1,4 +1,4 @@
-"""Lower a scheduled IRModule to a Program. Needs neither a GPU nor a CUDA driver.
+"""Lower a scheduled IRModule to a CudaModule. Needs neither a GPU nor a CUDA driver.
 
 TVM's pipeline outlines each thread-bound loop nest as a kernel, and leaves a host function that
 allocates and launches. We keep the kernels' source and read the host function as data.
@@ -7,7 +7,8 @@ allocates and launches. We keep the kernels' source and read the host function a
 import contextlib
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -16,17 +17,23 @@ from tvm import tirx
 from tvm.tirx.build import codegen_build
 
 from metasched import UsageError
-from metasched.backends import as_extent, exact_arithmetic, size_params, without_barriers
+from metasched.backends import (
+    Compiled,
+    Entry,
+    as_extent,
+    exact_arithmetic,
+    size_params,
+    without_barriers,
+)
 from metasched.rules import find, is_call
-from metasched_runtime.sizes import Extent
+from metasched.sizes import Extent
 
 from . import overlap
 from .architecture import compute_capability
-from .branches import branches, joined
+from .module import CudaModule, Function, Launch, Parameter, TensorMap, Workspace, task_name
 from .on_chip import arranged
 from .on_chip.boxes import is_tensor_map
 from .open_buffers import ready_to_shrink
-from .program import Function, Launch, Parameter, Program, TensorMap, Workspace
 
 _GRID = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 _BLOCK = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -56,31 +63,29 @@ class UnboundLoopError(LoweringError):
     """Some of the computation is bound to no GPU thread, and would run on the host."""
 
 
-def lower(mod: tvm.IRModule, arch: str) -> Program:
+def lower(mod: tvm.IRModule, arch: str) -> CudaModule:
     """Lower `run`, and `prepare` if there is one, for an architecture such as "sm_90"."""
     compute_capability(arch)
     functions = {var.name_hint: func for var, func in mod.functions_items()}
     if set(functions) - {"prepare"} != {"run"}:
         raise LoweringError(f"expected `run` and optionally `prepare`, got {sorted(functions)}")
-    return lower_functions(dict(sorted(functions.items())), arch)
+    return _lower_functions(dict(sorted(functions.items())), arch)
 
 
-def lower_functions(functions: dict[str, tirx.PrimFunc], arch: str) -> Program:
+def lower_linked(kernels: Sequence[Compiled], entries: Sequence[Entry], arch: str) -> CudaModule:
+    """Each function of a kernel that the entries call, once."""
+    called = sorted({(step.kernel, entry.function) for entry in entries for step in entry.steps})
+    functions = {task_name(n, name): kernels[n].staged.module[name] for n, name in called}
+    signatures = tuple(kernel.signature for kernel in kernels)
+    return replace(_lower_functions(functions, arch), kernels=signatures, entries=tuple(entries))
+
+
+def _lower_functions(functions: dict[str, tirx.PrimFunc], arch: str) -> CudaModule:
     parameters = {name: _parameters(func) for name, func in functions.items()}
-    conditions: dict[str, dict[str, Extent]] = {name: {} for name in functions}
-    parts = {}
-    for name, func in functions.items():
-        for number, (condition, part) in enumerate(branches(func)):
-            label = f"{name}_else{number}" if number else name
-            conditions[name][label], parts[label] = condition, part
-    host_mod, kernel_source = _compile(parts, arch)
-
-    def lowered(name: str) -> Function:
-        readers = {k: _HostReader(k, host_mod[k], parameters[name]) for k in conditions[name]}
-        return joined(name, [(when, readers[k].read()) for k, when in conditions[name].items()])
-
+    host_mod, kernel_source = _compile(functions, arch)
+    lowered = tuple(_HostReader(k, host_mod[k], parameters[k]).read() for k in functions)
     needed = f"{arch.rstrip('a')}a" if "wgmma." in kernel_source else arch
-    return Program(needed, kernel_source, tuple(map(lowered, functions)), overlap.is_offered(arch))
+    return CudaModule(needed, kernel_source, lowered, overlap.is_offered(arch))
 
 
 def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModule, str]:

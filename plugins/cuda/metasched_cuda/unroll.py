@@ -16,7 +16,6 @@ class GpuUnroll(Rule):
     """Have nvcc unroll each kernel's inner loops, up to a sampled number of statements."""
 
     name = "gpu-unroll"
-    takes_open_sizes = True
 
     max_steps: Annotated[int, Field(ge=0)] = 1024
     """The largest limit to draw. Compile time grows with it."""

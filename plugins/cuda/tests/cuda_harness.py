@@ -6,7 +6,7 @@ import numpy as np
 from metasched_cuda import emulator
 from metasched_cuda.host import render
 from metasched_cuda.lowering import lower
-from metasched_cuda.program import Function, Launch, Parameter, Program
+from metasched_cuda.module import CudaModule, Function, Launch, Parameter
 
 ARCH = "sm_90"
 KERNEL_ELEMENTS = 256
@@ -46,4 +46,4 @@ def kernel(body, *, grid=(1, 1, 1), block=(64, 1, 1), shared_bytes=0, arch=ARCH)
     }}"""
     y = Parameter("y", "float32", (KERNEL_ELEMENTS,), 4 * KERNEL_ELEMENTS)
     launch = Launch("handwritten", grid, block, shared_bytes, (0,))
-    return Program(arch, source, (Function("run", (y,), (), (launch,)),))
+    return CudaModule(arch, source, (Function("run", (y,), (), (launch,)),))

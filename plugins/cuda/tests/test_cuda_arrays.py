@@ -13,7 +13,7 @@ from metasched_cuda import emulator
 from metasched_cuda.executable import CudaExecutable, OwnedLibrary
 from metasched_cuda.host import render
 from metasched_cuda.library import CudaError
-from metasched_cuda.program import Function, Launch, Parameter, Program
+from metasched_cuda.module import CudaModule, Function, Launch, Parameter
 from metasched_runtime.state import State
 
 # Its vector load faults on a misaligned `x`, and its read of x[7 - t] on one that is also `y`.
@@ -49,7 +49,7 @@ Y = W[IDS] + X[::-1] + X[0]
 def built(tmp_path_factory):
     parameters = tuple(Parameter(a.name, a.dtype, a.shape, a.nbytes) for a in ARGUMENTS)
     launch = Launch("turn", (1, 1, 1), (8, 1, 1), 0, tuple(range(8)))
-    source = render(Program("sm_90", SOURCE, (Function("run", parameters, (), (launch,)),)))
+    source = render(CudaModule("sm_90", SOURCE, (Function("run", parameters, (), (launch,)),)))
     return emulator.compile_library(source, "sm_90", tmp_path_factory.mktemp("step") / "step.so")
 
 

@@ -10,7 +10,8 @@ import metasched
 import metasched_cuda
 from cuda_harness import kernel
 from cuda_mock import MADE_UP_SECONDS, MockGpu
-from metasched import ArtifactError, Reject, UsageError
+from metasched import ArtifactError, UsageError
+from metasched.rules import Reject
 from metasched.testing import draw
 from metasched_cuda import driver, nvcc
 from metasched_cuda.architecture import describe
@@ -47,7 +48,7 @@ def test_sample_works_without_nvcc_and_says_so(no_gpu, without_nvcc):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(nvcc.find_nvcc() is None, reason="nvcc is not installed")
+@pytest.mark.nvcc
 def test_build_checks_in_the_emulator_and_load_wants_a_gpu(no_gpu, tmp_path):
     result = metasched.build(
         MATMUL, output=tmp_path / "out", target="cuda:sm_90", db=tmp_path / "db"

@@ -11,13 +11,15 @@ import pytest
 from click.testing import CliRunner
 
 from cuda_machine import Machine
-from metasched import Store, UsageError
+from metasched import UsageError
+from metasched.measure.compare import Expectation, Tolerance
+from metasched.searching import Store
 from metasched.testing import workload
 from metasched_cuda.architecture import describe
 from metasched_cuda.backend import CudaBackend
 from metasched_cuda.bundle import cublas
 from metasched_cuda.bundle.command import bundle
-from metasched_cuda.bundle.measure import count_wrong
+from metasched_cuda.bundle.measure import count_outside, numbers
 from metasched_cuda.bundle.results import import_results
 
 MATMUL = "matmul:m=32,n=48,k=16"
@@ -117,7 +119,23 @@ def test_one_wrong_element_is_counted(dtype):
     expected = np.arange(20).astype(dtype)
     actual = expected.copy()
     actual[19] = 20
-    assert count_wrong(actual.tobytes(), expected.tobytes(), dtype, 0, 0.05, 64) == 1
+    assert count_wrong(actual, Expectation("y", expected, Tolerance(0.05, 64))) == 1
+
+
+def count_wrong(actual, expectation):
+    limits = np.stack(expectation.limits())
+    pair = (numbers(x.tobytes(), x.dtype.name) for x in (actual, limits))
+    return count_outside(*pair)
+
+
+@pytest.mark.parametrize(
+    ("actual", "wrong"),
+    [([0.6, np.nan, np.inf], 0), ([0.8, np.nan, np.inf], 1), ([np.nan, 0, 3e38], 3)],
+)
+def test_the_bundle_allows_amplified_rounding_as_the_tuner_does(actual, wrong):
+    expected, slack = np.array([0.5, np.nan, np.inf], "f"), np.array([0.2, 0, 0])
+    expectation = Expectation("y", expected, Tolerance(1e-6, 1 << 22), slack)
+    assert count_wrong(np.array(actual, "f"), expectation) == wrong
 
 
 def test_cublas_gets_plain_products_only():

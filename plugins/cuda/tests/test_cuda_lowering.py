@@ -6,7 +6,7 @@ from tvm import te
 
 from cuda_schedules import matmul, prepare_and_run, schedule_of, simt_matmul, spread, two_kernels
 from metasched_cuda.lowering import LoweringError, UnboundLoopError, lower
-from metasched_cuda.program import Launch, Parameter, Workspace
+from metasched_cuda.module import Launch, Parameter, Workspace
 
 
 def test_launches_and_workspaces():

@@ -19,7 +19,7 @@ from metasched_cuda.architecture import describe
 from metasched_cuda.backend import CudaBackend
 from metasched_cuda.host import render
 from metasched_cuda.library import CudaError, DeviceFault
-from metasched_cuda.opening import open_library
+from metasched_cuda.loading import open_library
 
 MATMUL = "matmul:m=16,n=16,k=16"
 SM_90 = {"arch": "sm_90", "is_emulated": False}

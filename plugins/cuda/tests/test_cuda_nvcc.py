@@ -14,8 +14,6 @@ from metasched_cuda.library import DeviceBuffer, Library, MachineFault
 from metasched_cuda.lowering import lower
 from metasched_cuda.toolchain import CompileError, CompilerNotFoundError, run_compiler
 
-needs_nvcc = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="nvcc is not installed")
-
 PTX, MACHINE_CODE = 1, 2
 PTXAS_LOG = """
 ptxas info    : Compiling entry function 'run_kernel_1' for 'sm_90'
@@ -46,7 +44,7 @@ def test_cuda_home_is_the_fallback(monkeypatch, tmp_path):
     assert nvcc.find_nvcc() == tmp_path / "bin" / "nvcc"
 
 
-@needs_nvcc
+@pytest.mark.nvcc
 def test_compiling_reports_resources(tmp_path):
     source = render(lower(simt_matmul(), "sm_80"))
     resources = nvcc.compile_library(source, "sm_80", tmp_path / "program.so")["run_kernel"]
@@ -55,7 +53,7 @@ def test_compiling_reports_resources(tmp_path):
 
 
 @pytest.mark.slow
-@needs_nvcc
+@pytest.mark.nvcc
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
 def test_wmma_reaches_the_ptx(dtype, tmp_path):
     (tmp_path / "program.cu").write_text(render(lower(wmma_matmul(dtype=dtype), "sm_90")))
@@ -63,7 +61,7 @@ def test_wmma_reaches_the_ptx(dtype, tmp_path):
     assert "wmma.mma.sync" in (tmp_path / "program.ptx").read_text()
 
 
-@needs_nvcc
+@pytest.mark.nvcc
 def test_shared_library_loads_without_a_gpu(tmp_path):
     # Math on halves has to get through nvcc's host pass too, which PTX and cubins skip.
     mod = two_kernels()
@@ -77,7 +75,7 @@ def test_shared_library_loads_without_a_gpu(tmp_path):
                 library.allocate(4)
 
 
-@needs_nvcc
+@pytest.mark.nvcc
 def test_a_library_has_ptx_and_launches_on_the_given_stream(tmp_path):
     mocks = """
     #include <cuda_runtime.h>
@@ -108,7 +106,7 @@ def images(library):
             at += header + content
 
 
-@needs_nvcc
+@pytest.mark.nvcc
 def test_failures_are_compile_errors(tmp_path):
     with pytest.raises(CompileError, match="undeclared_name"):
         nvcc.compile_library(render(kernel("y[t] = undeclared_name;")), "sm_90", tmp_path / "x.so")

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from metasched import MetaschedError, Space
+from metasched import MetaschedError
+from metasched.rules import Space
 from metasched.searching import Bench, Deadline, Failure, Limits
 
 from . import sources, worker

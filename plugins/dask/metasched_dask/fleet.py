@@ -18,7 +18,7 @@ from metasched.searching import WorkerSpec
 
 from .connection import Connection
 from .member import Job, Lost, Member, Mismatch, Unfit
-from .worker import Report
+from .worker import WorkerReport
 
 DEPTH = 2
 """The jobs that a device holds: one runs, and the next waits beside it."""
@@ -36,7 +36,7 @@ class Abandoned(MetaschedError):
 class Fleet:
     """All of it runs in one event loop."""
 
-    standard: Report
+    standard: WorkerReport
     """What the first workers were, and all later ones must be."""
 
     def __init__(self, connection: Connection, spec: WorkerSpec, patience: float) -> None:
@@ -167,8 +167,8 @@ class Fleet:
         self._vacancies.put_nowait((jobs_ahead, next(self._tickets), member))
 
 
-def _common_report(members: Iterable[Member]) -> Report:
-    reports: dict[str, Report] = {}
+def _common_report(members: Iterable[Member]) -> WorkerReport:
+    reports: dict[str, WorkerReport] = {}
     mismatches: dict[str, str] = {}
     others: dict[str, str] = {}
     for member in members:

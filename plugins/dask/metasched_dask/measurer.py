@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import dask.config
 from dask.utils import parse_timedelta
 
-from metasched import MetaschedError, Space, UsageError, Workload
+from metasched import MetaschedError, UsageError, Workload
+from metasched.rules import Space
 from metasched.searching import (
     Bench,
     Candidate,

@@ -44,7 +44,7 @@ class Job:
 class Member:
     def __init__(self, address: str, connection: Connection, tuner: str, spec: WorkerSpec) -> None:
         self.address = address
-        self.report: worker.Report | None = None
+        self.report: worker.WorkerReport | None = None
         self.jobs: list[Job] = []
         """Those that it has been sent, and has not answered."""
         self.warnings: Sequence[str] = ()
@@ -71,7 +71,7 @@ class Member:
             self._heartbeat, self._heard = heartbeat, time.monotonic()
         return time.monotonic() < self._heard + patience
 
-    async def introduce(self) -> worker.Report:
+    async def introduce(self) -> worker.WorkerReport:
         """This waits for as long as the worker is busy. Raises `Lost` or `Unfit`."""
         try:
             theirs = pickle.loads(await self._call(sealed(worker.versions), None))
@@ -84,7 +84,7 @@ class Member:
         ]:
             raise Mismatch(", ".join(differences))
         try:
-            report: worker.Report = await self._serve(Job(worker.report, 0), None, None)
+            report: worker.WorkerReport = await self._serve(Job(worker.report, 0), None, None)
         except UsageError as error:
             raise Unfit(str(error)) from None
         self.report = report

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar
 
-from metasched import Space
+from metasched.rules import Space
 
 T = TypeVar("T")
 

@@ -43,7 +43,7 @@ _timers: dict[str, threading.Timer] = {}
 
 
 @dataclass(frozen=True)
-class Report:
+class WorkerReport:
     target: Target
     hardware: frozenset[str]
     compilers: int
@@ -94,8 +94,8 @@ def dismiss(tuner: str) -> bytes:
     return b""
 
 
-def report(remote: RemoteWorker) -> Report:
-    return Report(remote.measurer.target, remote.hardware, remote.compilers)
+def report(remote: RemoteWorker) -> WorkerReport:
+    return WorkerReport(remote.measurer.target, remote.hardware, remote.compilers)
 
 
 def measure(

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
-import metasched
 from metasched import testing
+from metasched.rules import Rule, Space
 from metasched.searching import SCHEDULING, Deadline, Failure
 from metasched_dask import sources
 from metasched_dask.background import BackgroundLoop
 from metasched_dask.drawing import Drawing
 from metasched_dask.member import Lost, Unfit
 
-EMPTY = metasched.Space("empty", "cpu", ())
+EMPTY = Space("empty", "cpu", ())
 COUNT = 30
 
 
@@ -145,7 +145,7 @@ def test_a_function_of_the_users_stays_on_the_client(loop):
 
 
 def test_a_rule_of_the_users_script_stays_on_the_client(monkeypatch):
-    rule = type("Own", (metasched.Rule,), {"name": "own", "__module__": "__main__"})
+    rule = type("Own", (Rule,), {"name": "own", "__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "Own", rule, raising=False)
     assert sources.digests_of(dataclasses.replace(EMPTY, rules=(rule(),))) is None
 
@@ -153,7 +153,7 @@ def test_a_rule_of_the_users_script_stays_on_the_client(monkeypatch):
 @pytest.mark.parametrize("change", ["edited", "missing", None])
 def test_a_worker_draws_only_from_the_clients_source(loop, tmp_path, monkeypatch, change):
     file = tmp_path / "acme_drawn.py"
-    file.write_text("import metasched\nclass Acme(metasched.Rule):\n    name = 'acme'\n")
+    file.write_text("import metasched\nclass Acme(metasched.rules.Rule):\n    name = 'acme'\n")
     monkeypatch.syspath_prepend(tmp_path)
     library = {"acme": importlib.import_module("acme_drawn").Acme}  # Any rule may call it.
     workers = shared(loop, list(map(Member, "abc")), dataclasses.replace(EMPTY, library=library))

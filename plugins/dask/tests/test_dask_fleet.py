@@ -12,7 +12,7 @@ from metasched.searching import WorkerSpec
 from metasched_dask import parcels
 from metasched_dask.fleet import Abandoned, Fleet
 from metasched_dask.member import Job
-from metasched_dask.worker import Reply, Report
+from metasched_dask.worker import Reply, WorkerReport
 
 TARGET = testing.processor()
 OTHER = dataclasses.replace(TARGET, device="Another processor")
@@ -49,7 +49,7 @@ class MockConnection:
             return pickle.dumps({"metasched": machine.version})
         job = arguments[-1]
         if job.__name__ == "report":
-            return parcels.pack(Reply(Report(machine.target, frozenset(machine.hardware), 1)))
+            return parcels.pack(Reply(WorkerReport(machine.target, frozenset(machine.hardware), 1)))
         return parcels.pack(Reply(await job(address), None, machine.fault, machine.warnings))
 
 

@@ -20,7 +20,8 @@ from tvm import tirx
 import metasched
 from loopback import Loopback, eventually
 from metasched import MetaschedError, UsageError
-from metasched.rules import Choice
+from metasched.rules import Choice, find
+from metasched.searching import Bench, ClusterAddress, Deadline, Proposer, Recipe, open_session
 from metasched_dask.connection import Connection, sealed
 from metasched_dask.drawing import Drawing
 
@@ -41,7 +42,7 @@ def laptop(monkeypatch):
     monkeypatch.setattr("metasched_cpu.hardware.model_name", lambda: "Laptop")
     monkeypatch.setattr("metasched_runtime.host.machine", lambda: "riscv64")
     for method in ("build", "cases", "check", "trial", "race"):
-        monkeypatch.setattr(metasched.Bench, method, None)
+        monkeypatch.setattr(Bench, method, None)
 
 
 def assert_multiplies(artifact):
@@ -115,7 +116,7 @@ def test_bad_kernels_are_caught_and_spare_the_worker(plain):
             "crash": tirx.Evaluate(tirx.call_extern("int32", "abort")),
             "wrong": tirx.BufferStore(output, tirx.const(0.125, "float32"), [0, 0]),
         }
-        *_, last = metasched.find(sch.func.body, tirx.For)
+        *_, last = find(sch.func.body, tirx.For)
         extended = tirx.SeqStmt([last, faults[sch.sample("fault", Choice(list(faults)))]])
         swap = (tirx.For, lambda loop: extended if loop.same_as(last) else loop)
         sch.rewrite(sch.func.with_body(tvm_ffi.structural_map(sch.func.body, swap)))
@@ -129,19 +130,19 @@ def test_a_worker_draws_the_candidates_that_the_client_would(plain, monkeypatch)
     monkeypatch.setattr("metasched_dask.drawing._FED_BY_A_CORE", 0)
     monkeypatch.setattr("metasched_dask.drawing._HEAD_START", 0)
     monkeypatch.setattr("metasched_dask.drawing._EXTRA_SHARE", 100)
-    recipes = [metasched.Recipe(seed, explore=1.0) for seed in range(8)]
+    recipes = [Recipe(seed, explore=1.0) for seed in range(8)]
 
     def drawn(proposer):
-        candidates = proposer.propose(recipes, metasched.Deadline(time.monotonic() + 90))
+        candidates = proposer.propose(recipes, Deadline(time.monotonic() + 90))
         return [c and (c.fingerprint, c.trace.dumps(), c.features.tolist()) for c in candidates]
 
-    address = metasched.ClusterAddress(plain.address)
-    with metasched.open_session(WORKLOAD, {}, cluster=address) as session:
+    address = ClusterAddress(plain.address)
+    with open_session(WORKLOAD, {}, cluster=address) as session:
         workload = session.program.tasks[0].workload
         here = drawn(session.proposer(workload))
         monkeypatch.setattr(session.bench.workers, "completed", lambda *_: time.sleep(0.01) or ())
         workers = session.cluster.drawing_workers(session.space)
-        there = drawn(metasched.Proposer(session.space, workload, session.target, workers))
+        there = drawn(Proposer(session.space, workload, session.target, workers))
         assert session.cluster.warnings == []
     assert any(here) and there == here
 
@@ -202,8 +203,8 @@ def test_kernels_are_not_timed_under_the_nannys_settings(plain):
         return dict(os.environ), bench.workers.run(lambda: dict(os.environ), limits)
 
     limits = metasched.workers.pool.Limits()
-    address = metasched.ClusterAddress(plain.address)
-    with metasched.open_session(WORKLOAD, {}, cluster=address) as session:
+    address = ClusterAddress(plain.address)
+    with open_session(WORKLOAD, {}, cluster=address) as session:
         in_worker, in_trial = session.cluster.call(environment, 60)
     assert {"OMP_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_"} <= in_worker.keys() - in_trial.keys()
 

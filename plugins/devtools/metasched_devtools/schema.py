@@ -49,7 +49,7 @@ def describe_rules(registry: Registry) -> tuple[list[RuleEntry], list[str]]:
 def json_schema(rules: list[RuleEntry], registry: Registry) -> Schema:
     """In draft 7, which every editor knows."""
     schema = manifest_schema()
-    entry, keys = schema.pop("$defs")["Entry"], schema["properties"]
+    entry, keys = schema.pop("$defs")["RuleEntry"], schema["properties"]
 
     def narrow(properties: Schema, key: str, allowed: Schema) -> None:
         properties[key] = {"description": properties[key]["description"], **allowed}

@@ -8,7 +8,8 @@ import pytest
 from pydantic import Field
 
 from faulty_rules import Miscompile, space_of
-from metasched import Choice, Rule, testing
+from metasched import testing
+from metasched.rules import Choice, Rule
 
 MATMUL = "matmul:m=8,n=16,k=12"
 

@@ -5,7 +5,7 @@ import pytest
 
 import metasched
 from faulty_rules import Sabotage, space_of
-from metasched import Choice, Reject, Rule
+from metasched.rules import Choice, Reject, Rule
 
 MATMUL = "matmul:m=8,n=16,k=12"
 

@@ -12,11 +12,11 @@ import enum, socket, metasched
 class Colour(enum.Enum):
     RED = "red"
 
-class Painted(metasched.Rule):
+class Painted(metasched.rules.Rule):
     name = "painted"
     colour: Colour
 
-class Wired(metasched.Rule):
+class Wired(metasched.rules.Rule):
     name = "wired"
     link: socket.socket = None
 

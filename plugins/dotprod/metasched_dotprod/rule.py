@@ -21,7 +21,7 @@ class UseDotProduct(Rule):
     """
 
     name = "use-dot-product"
-    takes_open_sizes = True
+    calls = ("auto-inline", "multi-level-tiling", "hoist-init")
 
     widen: bool = False
     """On x86 without VNNI, widen 8-bit operands for the 16-bit `vpmaddwd`, and do not decline."""

@@ -15,6 +15,7 @@ from dotprod_cases import channels_first, clipped, dense
 from metasched import testing
 from metasched.backends import stage
 from metasched.commands import Registry, make_builder, schedules_of
+from metasched.searching import open_session
 from metasched_dotprod.instructions import INSTRUCTIONS, runs_on
 from metasched_runtime.artifact import Artifact
 
@@ -126,8 +127,8 @@ def inner_loops(assembly, mnemonic):
 
 def assembly(definition, arch, constants=("b",)):
     sch = testing.draw(testing.workload(definition, constants), SPACE, testing.processor(arch))
-    with metasched.open_session(sch.workload, {"target": f"cpu:{arch}"}, compiles=False) as session:
-        staged = metasched.stage(sch.workload, sch.func)
+    with open_session(sch.workload, {"target": f"cpu:{arch}"}, compiles=False) as session:
+        staged = stage(sch.workload, sch.func)
         return session.bench.builder.backend.source(staged, sch.target)
 
 

@@ -20,9 +20,8 @@ import numpy as np
 import metasched
 from metasched import ArtifactError, Kernel, MetaschedError, StoreError, UsageError, unknown
 from metasched.backends import FallbackNode
+from metasched.runtime import Artifact, file_digest, host
 from metasched.searching import records_stamp
-from metasched_runtime import host
-from metasched_runtime.artifact import Artifact, file_digest
 
 from . import cache, forks
 
@@ -36,7 +35,7 @@ _MAY_PASS = re.compile(r"passed over .*?: (compile|crash|timeout|memory):")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildOrder:
     """What is needed only when the cache has nothing."""
 
     workload: Any
@@ -70,10 +69,10 @@ class Note:
 Build = tuple[Kernel | None, Note]
 
 
-class Source:
+class ModelFiles:
     """A model that keeps files of its own beside its artifact."""
 
-    def recipe(self, work: Path, entry: Path) -> Recipe:
+    def build_order(self, work: Path, entry: Path) -> BuildOrder:
         """It may write to both folders, which are private. `work` goes after the build."""
         raise NotImplementedError
 
@@ -82,27 +81,31 @@ class Source:
 
 
 def kernel_for(
-    identity: object, recipe: Callable[[], Recipe] | Source, options: Mapping[str, Any]
+    identity: object, build_order: Callable[[], BuildOrder] | ModelFiles, options: Mapping[str, Any]
 ) -> Build:
     """`identity` stands for all of the model's content, and `options` are those of `tune`."""
     started = time.monotonic()
-    job = _Job(identity, recipe if isinstance(recipe, Source) else _InMemory(recipe), options)
+    job = _Job(
+        identity,
+        build_order if isinstance(build_order, ModelFiles) else _InMemory(build_order),
+        options,
+    )
     kernel, note = job.cached() or job.built()
     note.build_s = time.monotonic() - started
     return kernel, note
 
 
 @dataclass(frozen=True)
-class _InMemory(Source):
-    make: Callable[[], Recipe]
+class _InMemory(ModelFiles):
+    make: Callable[[], BuildOrder]
 
-    def recipe(self, work: Path, entry: Path) -> Recipe:
+    def build_order(self, work: Path, entry: Path) -> BuildOrder:
         return self.make()
 
 
 class _Job:
-    def __init__(self, identity: object, source: Source, options: Mapping[str, Any]) -> None:
-        self._identity, self._source, self._options = identity, source, options
+    def __init__(self, identity: object, files: ModelFiles, options: Mapping[str, Any]) -> None:
+        self._identity, self._files, self._options = identity, files, options
         self._key = _key(identity, options)
         self._place = cache.place(self._key)
         self._kernels: Path | None = None
@@ -142,7 +145,7 @@ class _Job:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()
         try:
-            note = self._attempt(self._source.recipe(work, folder), folder, old)
+            note = self._attempt(self._files.build_order(work, folder), folder, old)
             if note.error:
                 return None, note
             note.is_final = bool(old) or not any(map(_MAY_PASS.match, note.warnings))
@@ -160,17 +163,17 @@ class _Job:
                 for path in folder.glob("[!.]*"):
                     path.unlink()
 
-    def _attempt(self, recipe: Recipe, folder: Path, old: Note | None) -> Note:
+    def _attempt(self, build_order: BuildOrder, folder: Path, old: Note | None) -> Note:
         was_tuned = bool(old and old.tasks)
         options = {"kernel_cache": self._kernels, **self._options}
-        job = functools.partial(_built, folder, recipe, options, was_tuned=was_tuned)
+        job = functools.partial(_built, folder, build_order, options, was_tuned=was_tuned)
         try:
             return forks.with_sound_compiler(job)
         except (OSError, ArtifactError):  # Another folder may do.
             raise
         except Exception as error:
             kind = "" if isinstance(error, MetaschedError) else f"{type(error).__name__}: "
-            return Note(recipe.description, f"{kind}{error}")
+            return Note(build_order.description, f"{kind}{error}")
 
     def _is_current(self, note: Note) -> bool:
         try:
@@ -181,7 +184,7 @@ class _Job:
         return note.is_final and note.records == records
 
     def _loaded(self, folder: Path) -> Kernel:
-        self._source.open(folder)
+        self._files.open(folder)
         return metasched.load(folder / _ARTIFACT, threads=self._options.get("threads"))
 
 
@@ -195,15 +198,17 @@ def _read(folder: Path) -> Note | None:
     return note
 
 
-def _built(folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tuned: bool) -> Note:
+def _built(
+    folder: Path, build_order: BuildOrder, options: Mapping[str, Any], *, was_tuned: bool
+) -> Note:
     from metasched.commands import running_workers
 
-    with running_workers(recipe.linger_s):
-        return _built_by_workers(folder, recipe, options, was_tuned=was_tuned)
+    with running_workers(build_order.linger_s):
+        return _built_by_workers(folder, build_order, options, was_tuned=was_tuned)
 
 
 def _built_by_workers(
-    folder: Path, recipe: Recipe, options: Mapping[str, Any], *, was_tuned: bool
+    folder: Path, build_order: BuildOrder, options: Mapping[str, Any], *, was_tuned: bool
 ) -> Note:
     from metasched.commands import schedules_of
 
@@ -215,8 +220,8 @@ def _built_by_workers(
     if was_tuned or not (options.get("time") or options.get("trials")):
         make = functools.partial(metasched.build, timing_s=_TIMING_SECONDS)
         given = {key: x for key, x in options.items() if key not in of_tune or key in _OF_BUILD}
-    result = make(recipe.workload, output=folder / _ARTIFACT, **given)
-    note = Note(recipe.description, fallbacks=result.fallbacks, warnings=list(result.warnings))
+    result = make(build_order.workload, output=folder / _ARTIFACT, **given)
+    note = Note(build_order.description, fallbacks=result.fallbacks, warnings=list(result.warnings))
     for task, _ in schedules_of(Artifact.read(result.artifact)):
         note.tasks.append(task.key)
         note.task_names.append(task.name)

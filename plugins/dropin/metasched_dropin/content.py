@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from metasched import ArtifactError
-from metasched_runtime.artifact import file_digest
+from metasched.runtime import file_digest
 
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 """How protobuf writes the key that names a tensor's file, and then the length of the name."""

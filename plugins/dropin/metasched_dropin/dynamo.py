@@ -15,7 +15,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._guards import CompileContext, TracingContext
 
 from metasched import UsageError, unknown
-from metasched_runtime import host
+from metasched.runtime import host
 
 from .callers import Caller
 from .graphs import CompiledGraph, UncompiledGraph, first_line

@@ -18,12 +18,10 @@ import torch
 from metasched import Kernel, UsageError
 from metasched.backends import FallbackNode
 from metasched.commands import progress_display
-from metasched_runtime.dlpack import as_array
-from metasched_runtime.native.openmp import OpenMp
-from metasched_runtime.tensors import as_tensor
+from metasched.runtime import OpenMp, as_array, as_tensor
 
 from .boundary import Layout, Output, Split, computes, inverse
-from .builds import Note, Recipe, kernel_for
+from .builds import BuildOrder, Note, kernel_for
 from .callers import Ledger
 from .freezing import Frozen
 from .report import GraphReport
@@ -194,7 +192,7 @@ class CompiledGraph:
         shown: list[Callable[[Any], None]] = []
         with contextlib.ExitStack() as stack:
 
-            def recipe() -> Recipe:
+            def build_order() -> BuildOrder:
                 plain = (x.detach().contiguous() for x in inputs)
                 samples = [sample(x) if x.is_floating_point() else x for x in plain]
                 try:
@@ -205,10 +203,10 @@ class CompiledGraph:
                 shown.append(stack.enter_context(progress_display()) if is_watched else _log.debug)
                 _log.info("building the graph '%s'", self._name)
                 core.meta.update(example_inputs=samples)
-                return Recipe(core, linger_s=_NEXT_GRAPH_SECONDS)
+                return BuildOrder(core, linger_s=_NEXT_GRAPH_SECONDS)
 
             options = {"on_progress": lambda progress: shown[0](progress), **self._options}
-            kernel, note = kernel_for((_identity(core), sample.__name__), recipe, options)
+            kernel, note = kernel_for((_identity(core), sample.__name__), build_order, options)
         return kernel, note, not shown
 
 

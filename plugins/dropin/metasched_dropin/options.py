@@ -152,9 +152,9 @@ def require_plain_run(run_options: Any) -> None:
 def plain_session(model: Path | bytes, *args: Any, **keywords: Any) -> Any:
     """ONNX Runtime's own, whatever has become of `onnxruntime.InferenceSession`."""
     with forks.postponed:
-        from metasched_runtime.frameworks import onnx_runtime
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
-    return onnx_runtime.InferenceSession(model, *args, **keywords)
+    return InferenceSession(model, *args, **keywords)
 
 
 def default_options(threads: int | None = None) -> Any:

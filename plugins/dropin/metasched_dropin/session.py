@@ -18,13 +18,13 @@ import numpy as np
 
 from metasched import Kernel, UsageError
 from metasched.backends import FallbackNode
-from metasched_runtime import native
+from metasched.runtime import let_pool_sleep
 
 from . import binding, forks
 from .builds import Note, kernel_for
 from .content import Archive, Changed, Content
 from .errors import Unhonoured, also_a, as_usage_error
-from .onnx_source import Description, OnnxSource, interface_of
+from .onnx_files import Description, OnnxFiles, interface_of
 from .options import SessionOptions, default_options, plain_session, providers_of, require_plain_run
 from .values import as_array, as_value
 
@@ -199,7 +199,7 @@ class InferenceSession:
         """The rest is ONNX Runtime's own. After a method that may change it, it runs the model."""
         if name.startswith("_"):
             raise AttributeError(name)
-        from metasched_runtime.frameworks.onnx_runtime import InferenceSession as Theirs
+        from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as Theirs
 
         if not callable(getattr(Theirs, name)) or name.startswith(_ONLY_ASK):
             return getattr(self._onnx_runtime, name)
@@ -258,7 +258,7 @@ class InferenceSession:
         folder = self._options.data_folder if self._options else None
         for _ in range(_ATTEMPTS):
             try:
-                source = OnnxSource(Content(model, folder), approve)
+                source = OnnxFiles(Content(model, folder), approve)
             except OSError as error:
                 raise Unhonoured(f"cannot read {error.filename}: {error.strerror}.") from None
             with contextlib.suppress(Changed):
@@ -315,7 +315,7 @@ class InferenceSession:
             [x if type(x := feed[name]) is np.ndarray else as_array(x) for name in self._inputs]
         )
         if not self._may_spin:
-            native.library().metasched_native_rest()
+            let_pool_sleep()
         if run_options is not None and run_options.terminate:  # Another thread has set it.
             require_plain_run(run_options)
         results = [results[self._positions[x]] for x in names] if names else results

@@ -22,12 +22,13 @@ from torch.utils import _pytree as pytree
 
 import metasched
 import metasched_dropin.graphs
+from metasched.backends import ModelOptions
 from metasched_dropin.builds import Note
-from metasched_models import interpreter
-from metasched_models.opening import imported
+from metasched_models.graph import interpreter
+from metasched_models.graph.specialising import specialised
+from metasched_models.importing import imported
 from metasched_models.shapes import choose_shapes
 from metasched_models.sizing import sizes_of
-from metasched_models.specialising import specialised
 from metasched_models.torch.program import AtenProgram, to_numpy
 from metasched_models.torch.source import AtenSource
 from metasched_runtime.tensors import as_tensor
@@ -42,7 +43,7 @@ class Interpreted:
 
     def __init__(self, module):
         source = AtenSource.whole(AtenProgram.traced(module))
-        self.graph = imported(source, *choose_shapes(source, metasched.ModelOptions()))
+        self.graph = imported(source, *choose_shapes(source, ModelOptions()))
         self.notes = {"tasks": ["interpreted"]}
 
     def fill(self, inputs, outputs):
@@ -55,8 +56,8 @@ class Interpreted:
             output.copy_(as_tensor(result.copy()).reshape(output.shape))
 
 
-def interpreted_kernel(identity, recipe, options):
-    return Interpreted(recipe().workload), Note(None, {})
+def interpreted_kernel(identity, build_order, options):
+    return Interpreted(build_order().workload), Note(None, {})
 
 
 @contextlib.contextmanager

@@ -20,7 +20,6 @@ class FastMath(Rule):
     """
 
     name = "fast-math"
-    takes_open_sizes = True
 
     functions: tuple[Function, ...] = ("exp", "erf", "tanh", "sigmoid")
     """Those to replace. The others stay calls to the C library, one element at a time."""

@@ -7,7 +7,7 @@ from tvm import ir, te, tirx
 
 import metasched
 from metasched import testing
-from metasched.rules import substitute
+from metasched.rules import find, substitute
 from metasched_fastmath import functions
 
 BOUND = 5e-7
@@ -41,7 +41,7 @@ def elementwise(function, size=SIZE, dtype="float32"):
 
 
 def calls(sch):
-    return {call.op.name.rpartition(".")[2] for call in metasched.find(sch.func.body, ir.Call)}
+    return {call.op.name.rpartition(".")[2] for call in find(sch.func.body, ir.Call)}
 
 
 def load(definition, folder, target="host"):

@@ -43,7 +43,6 @@ class FuseStages(Rule):
     """
 
     name = "fuse-stages"
-    takes_open_sizes = True
 
     def rewrite(self, sch: Schedule) -> None:
         if not isinstance(sch.target, CpuTarget) or len(sch.blocks()) < 2:

@@ -12,7 +12,6 @@ class AutoInline(Rule):
     """Compute an elementwise block inside its consumers, where that repeats little work."""
 
     name = "auto-inline"
-    takes_open_sizes = True
 
     max_repeated_operations: Annotated[int, Field(ge=0)] = 2
     """A block with more arithmetic than this is inlined only if each value is used once."""

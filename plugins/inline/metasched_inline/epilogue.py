@@ -7,7 +7,6 @@ class FuseEpilogue(Rule):
     """Apply a tiled block's elementwise consumer to each tile, while that is still in registers."""
 
     name = "fuse-epilogue"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan, info = sch.plan_of(block), sch.info(block)

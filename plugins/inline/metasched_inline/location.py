@@ -44,7 +44,6 @@ class ComputeLocation(Rule):
     """
 
     name = "compute-location"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         info = sch.info(block)

@@ -1,7 +1,8 @@
 import pytest
 from tvm import te
 
-from metasched import Role, testing
+from metasched import testing
+from metasched.rules import Role
 
 CONVOLUTION = "conv2d:h=32,w=32,ci=32,co=32,k=3,pad=1"
 

@@ -16,8 +16,8 @@ from metasched.commands import (
     schedules_of,
 )
 from metasched.rules import Reject
+from metasched.runtime import MANIFEST, Artifact
 from metasched.searching import Store
-from metasched_runtime.artifact import MANIFEST, Artifact
 
 Form = Literal["python", "loops", "asm"]
 

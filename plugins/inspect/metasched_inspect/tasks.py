@@ -11,8 +11,8 @@ from metasched import MetaschedError, PathLike, Settings, WorkloadLike
 from metasched.backends import FallbackNode
 from metasched.searching import (
     Failure,
-    Fallback,
     LocalMeasurer,
+    Pick,
     Session,
     Store,
     best_kernel,
@@ -79,9 +79,9 @@ def tasks(
     return ranked
 
 
-def _latencies(session: Session, chosen: list[Fallback]) -> tuple[Basis, Sequence[float | None]]:
+def _latencies(session: Session, chosen: list[Pick]) -> tuple[Basis, Sequence[float | None]]:
     backend, found = session.bench.builder.backend, session.program.tasks
-    if session.program.model is None or backend.why_cannot_run(session.target):
+    if session.program.has_one_call or backend.why_cannot_run(session.target):
         recorded = [kernel.latency for kernel in chosen]
         return ("recorded", recorded) if all(recorded) else ("estimated", [None] * len(found))
     backend.require_toolchain(session.target)

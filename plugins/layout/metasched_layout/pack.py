@@ -37,7 +37,6 @@ class PackOperands(Rule):
     """
 
     name = "pack-operands"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan, original = sch.plan_of(block), sch.info(block)

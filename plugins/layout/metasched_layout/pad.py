@@ -32,7 +32,6 @@ class PadToTile(Rule):
     """
 
     name = "pad-to-tile"
-    takes_open_sizes = True
 
     def prepare(self, sch: Schedule, block: Block) -> None:
         plan, info = sch.plan_of(block), sch.info(block)

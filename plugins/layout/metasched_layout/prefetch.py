@@ -17,7 +17,6 @@ class PrefetchWeights(Rule):
     """
 
     name = "prefetch-weights"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan, info = sch.plan_of(block), sch.info(block)

@@ -9,7 +9,6 @@ class TransposeResult(Rule):
     """Accumulate with the planned vector axis last, where the result has it elsewhere."""
 
     name = "transpose-result"
-    takes_open_sizes = True
 
     def prepare(self, sch: Schedule, block: Block) -> None:
         plan, info = sch.plan_of(block), sch.info(block)

@@ -24,7 +24,6 @@ class WidenOperands(Rule):
     """Read a float16 or bfloat16 operand from a float32 copy, so that the tile only multiplies."""
 
     name = "widen-operands"
-    takes_open_sizes = True
 
     def prepare(self, sch: Schedule, block: Block) -> None:
         plan, original = sch.plan_of(block), sch.info(block)

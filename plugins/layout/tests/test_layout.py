@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 from tvm import s_tir, tirx
 
-import metasched
 from metasched import testing
 from metasched.backends import stage
 from metasched.commands import Registry, make_builder
+from metasched.rules import find
 
 
 def shapes(sch):
@@ -28,9 +28,9 @@ def test_a_transposed_operand_is_packed_by_default():
 
 def test_a_constant_is_packed_outside_the_timed_function():
     sch = testing.draw(testing.workload("matmul:m=64,n=512,k=48", ["b"]))
-    module = metasched.stage(sch.workload, sch.func).module
+    module = stage(sch.workload, sch.func).module
     prepare, run = (
-        [str(block.name_hint) for block in metasched.find(module[name].body, s_tir.SBlock)]
+        [str(block.name_hint) for block in find(module[name].body, s_tir.SBlock)]
         for name in ("prepare", "run")
     )
     assert "b_global" in prepare

@@ -21,7 +21,7 @@ class UseLowBit(Rule):
     """
 
     name = "use-low-bit"
-    takes_open_sizes = True
+    calls = ("multi-level-tiling",)
 
     def inline(self, sch: Schedule, block: Block) -> None:
         found = BlockProduct.of(Contraction.of(sch.info(block)))

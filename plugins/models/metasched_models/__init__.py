@@ -1,33 +1,19 @@
 """Whole models, from ONNX and from torch.export.
 
-A model is read in these steps, each a file:
+A model takes this path, which `pipeline` leads:
 
-    onnx_file, torch/       the source: its inputs, its weights, and how its framework runs it
-    external                weights in a file beside the model
-    partition               if some nodes cannot be compiled, each of the parts between them is
-                            read as a model. onnx_parts and torch/parts find those nodes
-    onnx_branches           so is each branch of an `If` that the inputs decide
-    shapes                  which shapes to build it for
-    importer, onnx_ops      ONNX nodes become the few operations of `graph`; constants fold
-    torch/, builders        so do ATen's nodes, and the operators that plugins add
-    symbolic, constraints   so does arithmetic on open sizes, and operators make demands of them
-    opening                 the import is repeated with what those demands have taught
-    quantised               products of dequantised values become products of bytes
-    blockwise               weights that are quantised in blocks stay packed
-    caches                  a decoder's caches get a layout in which they can grow in place
-    sinking, folding        transposes and reshapes cancel; scales go into weights
-    halves                  float16 intermediates become float32
-    narrowing               if asked for or allowed, products take narrower operands
-    sizing                  the sub-ranges of the open sizes, and awkward sizes to check
-    fusion                  the graph is cut into kernels
-    loops                   a kernel becomes a loop program
-    extraction, ties        equal programs become one task, and a tied embedding one weight
-    checks, specialising    the graph at one variant's sizes, which is all that the check knows
-    interpreted             that graph in the framework's place, where a tensor is empty
-    examples, guides        inputs to check it on, and what its roundings may give for them
-    hints                   which of those inputs are lengths, and which sizes matter
-    referee, onnx_audit     who is wrong if the results differ, and at which node
-    state                   buffers and inputs that are updated in place, and later calls to check
+    onnx/, torch/   a `source`: the inputs, the weights, and a way to have the framework run it
+    parts/          where some nodes cannot be compiled, each part between them becomes a source
+    shapes          which shapes to build it for
+    graph/          the reader's nodes become a few operations. Constants and sizes fold
+    importing       that is repeated, with what the operators have demanded of the open sizes
+    passes/         transposes cancel, scales fold, and products take bytes or narrow floats
+    ranges          the sizes to be fast on, where the user gives none
+    sizing          the sub-ranges of the open sizes, and awkward sizes to check
+    kernels/        the graph is cut into kernels, and equal ones become one task
+    check/          examples to check it on, and who is wrong if the results differ
+    model           the `variants` and the weights, which the core gets with the tasks
+    assembly/       once each task has a kernel: the weights, the memory and the call table
 """
 
 from metasched import hookimpl

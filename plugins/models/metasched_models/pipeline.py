@@ -6,21 +6,24 @@ import logging
 from collections.abc import Sequence
 
 from metasched import UsageError
-from metasched.backends import Argument, Model, ModelOptions, Program, Ranges, Sizes, Variant
-from metasched_runtime.sizes import Size, value_of
+from metasched.backends import Argument, ModelOptions, Program, Ranges, Sizes
+from metasched.sizes import Size, value_of
 
-from . import interpreter, sizing
-from .caches import Arranged, arranged, as_declared
-from .checks import Checks, Samples
-from .extraction import Extraction
-from .graph import Node
-from .narrowing import narrow_contractions, narrow_weights, round_activations
-from .opening import Imported, Named, imported
-from .referee import require_right_reading
+from . import sizing
+from .check.checks import Checks, Samples
+from .check.referee import require_right_reading
+from .check.state import with_initial_state
+from .check.verdicts import Auditor
+from .graph import interpreter
+from .graph.nodes import Node
+from .importing import Imported, Named, imported
+from .kernels.extraction import Extraction
+from .model import Model
+from .passes.caches import Arranged, arranged, as_declared
+from .passes.narrowing import narrow_contractions, narrow_weights, round_activations
 from .shapes import choose_shapes, flags_that_fix, misfit, own_ranges, with_extents
 from .source import Source
-from .state import with_initial_state
-from .verdicts import Auditor
+from .variants import Variant
 
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-4}
 _STEPS_A_PROMPT = 64
@@ -111,8 +114,8 @@ def _variants(checks: Checks, ranges: Ranges, extraction: Extraction) -> list[Va
     graph = checks.model
     sampled = None if checks.samples is None else sizing.sizes_of(graph, checks.samples)
     shipped = _shipped(checks, ranges, sampled)
-    parts = [part for part, _ in shipped]
-    typical = [part.sizes for part in parts]
+    bands = [band for band, _ in shipped]
+    typical = [band.sizes for band in bands]
     others = _only_checked(checks, typical, sampled)
     _log.info("fusing the graph into kernels")
     presents = [cache.present for cache in graph.caches]
@@ -122,8 +125,8 @@ def _variants(checks: Checks, ranges: Ranges, extraction: Extraction) -> list[Va
     # Specials are many, so only the smallest variant that has rows to mask gets them.
     special = next((sizes for sizes in typical if max(sizes.values(), default=2) > 1), typical[0])
     variants: list[Variant] = []
-    for sizes, examples in (*((part.sizes, x) for part, x in shipped), *others):
-        number, is_shipped = sizing.serving(parts, sizes), len(variants) < len(parts)
+    for sizes, examples in (*((band.sizes, x) for band, x in shipped), *others):
+        number, is_shipped = sizing.serving(bands, sizes), len(variants) < len(bands)
         variant = checks.variant(
             sizes,
             examples,
@@ -131,7 +134,7 @@ def _variants(checks: Checks, ranges: Ranges, extraction: Extraction) -> list[Va
             extracted.rounded,
             has_specials=sizes is special,
         )
-        serves = parts[number].serves if number < len(parts) - 1 else None
+        serves = bands[number].serves if number < len(bands) - 1 else None
         variants.append(
             dataclasses.replace(
                 variant, requirements=graph.requirements, serves=serves, is_shipped=is_shipped
@@ -142,18 +145,18 @@ def _variants(checks: Checks, ranges: Ranges, extraction: Extraction) -> list[Va
 
 def _shipped(
     checks: Checks, ranges: Ranges, sampled: Sizes | None
-) -> list[tuple[sizing.Part, Examples]]:
+) -> list[tuple[sizing.Band, Examples]]:
     """A sub-range that cannot be checked is left to its neighbour."""
     graph, found, errors = checks.model, [], []
-    for part in sizing.parts(graph, ranges):
+    for band in sizing.bands(graph, ranges):
         try:
-            found.append((part, checks.examples(part.sizes)))
+            found.append((band, checks.examples(band.sizes)))
         except UsageError as error:
             errors.append(error)
     if found:
         return found
     if sampled:
-        return [(sizing.Part(sampled), checks.examples(sampled))]
+        return [(sizing.Band(sampled), checks.examples(sampled))]
     if errors:
         raise errors[-1]
     reasons = "; ".join(each.reason for each in graph.requirements)

@@ -8,7 +8,7 @@ from typing import Any
 
 from metasched import UsageError
 from metasched.backends import ModelOptions, ModelReader, Program
-from metasched_runtime.tensors import GIVES_TENSORS
+from metasched.runtime import GIVES_TENSORS
 
 
 class OnnxReader(ModelReader):
@@ -20,8 +20,8 @@ class OnnxReader(ModelReader):
 
     def read_model(self, spec: str, options: ModelOptions) -> Program:
         _require(spec, "onnx", "onnxruntime")
-        from .onnx_file import OnnxFile
-        from .onnx_parts import read
+        from .onnx.file import OnnxFile
+        from .onnx.parts import read
 
         return read(OnnxFile.read(Path(spec)), options)
 
@@ -31,8 +31,8 @@ class OnnxReader(ModelReader):
 
     def read_object(self, model: Any, options: ModelOptions) -> Program:
         _require_packages("an ONNX model", "onnxruntime")
-        from .onnx_file import OnnxFile
-        from .onnx_parts import read
+        from .onnx.file import OnnxFile
+        from .onnx.parts import read
 
         return _giving_tensors(read(OnnxFile.of(model), options))
 
@@ -63,7 +63,9 @@ class TorchReader(ModelReader):
 
 
 def _giving_tensors(program: Program) -> Program:
-    assert program.model is not None
+    from .model import Model
+
+    assert isinstance(program.model, Model)
     files = {**program.model.files, GIVES_TENSORS: b""}
     return dataclasses.replace(program, model=dataclasses.replace(program.model, files=files))
 

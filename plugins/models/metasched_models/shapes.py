@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from metasched import Array, UsageError, unknown
 from metasched.backends import Argument, ModelOptions, Ranges
-from metasched_runtime.sizes import Extent, Requirement, Size, names_in, value_of
+from metasched.sizes import Extent, Requirement, Size, names_in, value_of
 
-from .constraints import nearest_valid
-from .graph import Shape, is_fixed
+from .graph.constraints import nearest_valid
+from .graph.nodes import Shape, is_fixed
 from .source import DeclaredInput, Source
 
 _USUAL_LENGTH = 128

@@ -5,21 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from metasched import Array
-from metasched.backends import Ranges, Sizes, sub_ranges
-from metasched_runtime.signature import Signature
-from metasched_runtime.sizes import Extent, Size, bounds, names_in, value_of
+from metasched.backends import Ranges, Signature, Sizes, sub_ranges
+from metasched.sizes import Extent, Size, bounds, names_in, value_of
 
-from .constraints import nearest_valid
-from .graph import Conv, MatMul, Node, Pool, Take, is_fixed, open_sizes
-from .opening import Imported
+from .graph.constraints import nearest_valid
+from .graph.nodes import Conv, MatMul, Node, Pool, Take, is_fixed, open_sizes
+from .importing import Imported
+from .ranges import batches_of, default_ranges
 from .shapes import fits
-
-_USUAL_RANGE = (1, 512)
-_BATCH_RANGE = (1, 32)
-_IMAGE_BATCH_RANGE = (1, 8)
-_DECODER_BATCH_RANGE = (1, 1)
-_IMAGE_RANGE = (160, 384)
-_VOLUME_RANGE = (24, 96)
 
 _LEAST = (1, 1, 1)
 _SMALL = (3, 7, 5)
@@ -33,38 +26,38 @@ _PROMPT = 48
 
 
 @dataclass(frozen=True)
-class Part:
-    """A sub-range."""
+class Band:
+    """A sub-range that gets kernels."""
 
     sizes: Sizes
     """Typical of it."""
     serves: Size | None = None
 
 
-def parts(model: Imported, given: Ranges) -> list[Part]:
+def bands(model: Imported, given: Ranges) -> list[Band]:
     """From the least work to the most. None, if no sizes meet the model's requirements."""
     if not model.names:
-        return [Part({})]
+        return [Band({})]
     ranges = _ranges(model, given)
     rows = _heaviest_rows(model, ranges)
     # An empty tensor would leave its kernels nothing to be timed on.
     extents = [extent - 1 for extent in model.extents]
-    found: list[Part] = []
+    found: list[Band] = []
     for sub_range in sub_ranges(rows, ranges):
         # The last has no end, and its large sizes would make the check slow.
         wanted = sub_range.at(0.25 if sub_range.serves is None and found else 0.5)
         sizes = _valid(model, wanted, extents) or _valid(model, wanted)
         if sizes is None or any(_serves(earlier, sizes) for earlier in found):
             continue
-        if _serves(part := Part(sizes, sub_range.serves), sizes) or sub_range.serves is None:
-            found.append(part)
+        if _serves(band := Band(sizes, sub_range.serves), sizes) or sub_range.serves is None:
+            found.append(band)
     # One with nearly the work of the next would get the same kernels.
-    work = [*(value_of(rows, part.sizes) for part in found), math.inf]
-    found = [part for n, part in enumerate(found) if 2 * work[n] <= work[n + 1]]
+    work = [*(value_of(rows, band.sizes) for band in found), math.inf]
+    found = [band for n, band in enumerate(found) if 2 * work[n] <= work[n + 1]]
     if model.is_step:  # Only the length of its caches varies.
         return found[-1:]
     has_step = bool(row_names(model, given)) and len(found) > 1
-    return [part for part in found if not has_step or value_of(rows, part.sizes) > 1]
+    return [band for band in found if not has_step or value_of(rows, band.sizes) > 1]
 
 
 def row_names(model: Imported, given: Ranges) -> list[str]:
@@ -88,13 +81,13 @@ def prompt_sizes(model: Imported) -> Sizes | None:
     return sizes if sizes and all(value_of(x.size, sizes) for x in tails) else None
 
 
-def serving(shipped: list[Part], sizes: Sizes) -> int:
-    """The position of the part that a call of these sizes takes."""
-    return next((n for n, part in enumerate(shipped) if _serves(part, sizes)), len(shipped) - 1)
+def serving(shipped: list[Band], sizes: Sizes) -> int:
+    """The position of the band that a call of these sizes takes."""
+    return next((n for n, band in enumerate(shipped) if _serves(band, sizes)), len(shipped) - 1)
 
 
-def _serves(part: Part, sizes: Sizes) -> bool:
-    return part.serves is None or value_of(part.serves, sizes) >= 0
+def _serves(band: Band, sizes: Sizes) -> bool:
+    return band.serves is None or value_of(band.serves, sizes) >= 0
 
 
 def awkward_sizes(model: Imported, *, few: bool = False) -> list[Sizes]:
@@ -161,12 +154,13 @@ def _valid(model: Imported, wanted: Sizes, margins: Iterable[Extent] = ()) -> Si
 
 
 def _ranges(model: Imported, given: Ranges) -> Ranges:
-    batches, sides = _batches(model), _image_sides(model)
-    has_images = any(_windows(model))
-    ranges = dict.fromkeys(model.names, _USUAL_RANGE)
-    batch_range = _IMAGE_BATCH_RANGE if has_images else _BATCH_RANGE
-    ranges |= dict.fromkeys(batches, _DECODER_BATCH_RANGE if model.caches else batch_range)
-    ranges |= {name: _VOLUME_RANGE if rank > 2 else _IMAGE_RANGE for name, rank in sides.items()}
+    ranges = default_ranges(
+        model.names,
+        _batches(model),
+        _image_sides(model),
+        has_images=any(_windows(model)),
+        is_decoder=bool(model.caches),
+    )
     for name, (low, high) in ranges.items():
         least, most = bounds(model.dimensions[name])
         if least > high or most < low:  # The usual sizes are all impossible.
@@ -186,11 +180,8 @@ def _ranges(model: Imported, given: Ranges) -> Ranges:
 
 
 def _batches(model: Imported) -> list[str]:
-    """The dimensions that lead an input of several, and come nowhere else in one."""
     pasts = {cache.past for cache in model.caches}
-    shapes = [a.extents for a in model.inputs if len(a.shape) > 1 and a.name not in pasts]
-    later = names_in(*(extent for shape in shapes for extent in shape[1:]))
-    return [name for name in names_in(*(shape[0] for shape in shapes)) if name not in later]
+    return batches_of([argument for argument in model.inputs if argument.name not in pasts])
 
 
 def _windows(model: Imported) -> Iterator[Node]:

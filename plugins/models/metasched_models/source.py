@@ -8,9 +8,9 @@ from typing import Any
 
 from metasched import Array, UsageError
 from metasched.backends import Argument
-from metasched_runtime.sizes import Size, Undecided
+from metasched.sizes import Size, Undecided
 
-from .graph import Node
+from .graph.nodes import Node
 
 COMPUTED_TYPES = (
     *("bool", "bfloat16", "float16", "float32", "float64"),

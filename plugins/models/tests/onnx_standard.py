@@ -20,10 +20,11 @@ from onnx import compose, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import metasched
+from metasched.backends import ModelOptions
 from metasched.workers.forkserver import ForkServer
-from metasched_models import interpreter
-from metasched_models.importer import import_graph
-from metasched_models.onnx_file import OnnxFile
+from metasched_models.graph import interpreter
+from metasched_models.onnx.file import OnnxFile
+from metasched_models.onnx.importer import import_graph
 from metasched_models.shapes import choose_shapes
 
 LEAST_SHARE = 0.9
@@ -119,7 +120,7 @@ def onnx_runtime_passes(case):
 def interpreted(path, inputs):
     """What NumPy makes of the imported graph."""
     source = OnnxFile.read(Path(path))
-    options = metasched.ModelOptions({}, samples=inputs)
+    options = ModelOptions({}, samples=inputs)
     (arguments,) = choose_shapes(source, options)
     outputs, _ = import_graph(source, arguments)
     return interpreter.run(list(outputs.values()), inputs)

@@ -16,7 +16,7 @@ import onnx
 import onnx_standard
 import open_graphs
 from metasched import UsageError
-from metasched_models.constraints import nearest_valid
+from metasched_models.graph.constraints import nearest_valid
 from metasched_models.sizing import sizes_of
 from onnx_standard import Outcome
 

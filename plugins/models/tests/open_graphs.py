@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from metasched import ModelOptions
-from metasched_models import interpreter
-from metasched_models.onnx_file import OnnxFile
-from metasched_models.opening import imported
+from metasched.backends import ModelOptions
+from metasched_models.graph import interpreter
+from metasched_models.graph.specialising import specialised
+from metasched_models.importing import imported
+from metasched_models.onnx.file import OnnxFile
 from metasched_models.shapes import choose_shapes
 from metasched_models.sizing import sizes_of
-from metasched_models.specialising import specialised
 
 
 def opened(path):

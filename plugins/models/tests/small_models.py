@@ -7,7 +7,8 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from metasched import Contraction, ModelOptions, Schedule
+from metasched.backends import ModelOptions
+from metasched.rules import Contraction, Schedule
 from metasched.testing import processor
 from metasched_models.readers import OnnxReader
 

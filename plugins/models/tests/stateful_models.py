@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from metasched import ModelOptions
-from metasched_models.onnx_file import OnnxFile
+from metasched.backends import ModelOptions
+from metasched_models.onnx.file import OnnxFile
 from metasched_models.pipeline import to_program
 
 HEADER = '<ir_version: 8, opset_import: ["" : 17]>'

@@ -1,7 +1,5 @@
 """A model's arithmetic against ONNX Runtime, on special values, and in long sums."""
 
-import shutil
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -83,7 +81,7 @@ def test_random_graphs_on_special_values(tmp_path, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.nvcc
 def test_random_graphs_on_an_emulated_gpu(tmp_path):
     """The build compares the emulator's results for these inputs with ONNX Runtime's."""
     g, inputs = Graph(), grid(FLOATS, "xy") | grid(INTEGERS, "mn")

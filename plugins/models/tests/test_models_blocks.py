@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import metasched
-from metasched_models import blockwise, interpreter
-from metasched_models.graph import Dequantise
+from metasched_models.graph import interpreter
+from metasched_models.graph.nodes import Dequantise
+from metasched_models.passes import blockwise
 from open_graphs import assert_right, session
 from small_decoders import CONTRIB, pack, quantised
 from small_models import Graph

@@ -5,7 +5,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import metasched
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from metasched_runtime.artifact import Artifact
 from metasched_runtime.executable import WEIGHTS

@@ -12,13 +12,15 @@ from onnx import TensorProto
 
 import metasched
 import small_models
-from metasched import MetaschedError, ModelOptions, UsageError, WrongResult, relative_error
-from metasched_models import interpreter, opening
-from metasched_models.graph import MatMul
-from metasched_models.onnx_file import OnnxFile
-from metasched_models.onnx_ops import CONVERTERS
+from metasched import MetaschedError, UsageError, WrongResult
+from metasched.backends import ModelOptions, relative_error
+from metasched_models import importing
+from metasched_models.graph import interpreter
+from metasched_models.graph.nodes import MatMul
+from metasched_models.graph.tensors import apply
+from metasched_models.onnx.file import OnnxFile
+from metasched_models.onnx.ops import CONVERTERS
 from metasched_models.readers import OnnxReader
-from metasched_models.tensors import apply
 from small_models import Graph
 
 
@@ -125,7 +127,7 @@ def test_a_coarse_framework_hides_no_misreading_before_it(tmp_path, monkeypatch)
 
 
 def test_a_coarse_framework_hides_no_faulty_pass(tmp_path, monkeypatch):
-    monkeypatch.setattr(opening, "fold_scales", lambda nodes: [apply("mul", *nodes, 1.01)])
+    monkeypatch.setattr(importing, "fold_scales", lambda nodes: [apply("mul", *nodes, 1.01)])
     g = Graph()
     variant = read(g, tmp_path, rare_event(g))
     with pytest.raises(MetaschedError, match="misreads"):

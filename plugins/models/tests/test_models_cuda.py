@@ -1,7 +1,5 @@
 """The same pipeline for a GPU. With none here, nvcc compiles the model and the emulator runs it."""
 
-import shutil
-
 import pytest
 
 import metasched
@@ -11,7 +9,7 @@ pytest.importorskip("metasched_tensorcore")
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.nvcc
 def test_a_half_precision_transformer_on_tensor_cores(tmp_path):
     path = small_models.transformer(tmp_path / "model.onnx", "float16", layers=1)
     result = metasched.build(

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 import metasched
-from metasched import ModelOptions
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from metasched_runtime import caches as cache_memory
 from open_graphs import session

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from metasched import UsageError
-from metasched_models.onnx_file import OnnxFile
+from metasched_models.onnx.file import OnnxFile
 from small_models import Graph
 
 WEIGHT = np.arange(1024, dtype="float32").reshape(32, 32)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import small_models
-from metasched import ModelOptions
-from metasched_models import interpreter, tensors
-from metasched_models.graph import Input, node
+from metasched.backends import ModelOptions
+from metasched_models.graph import interpreter, tensors
+from metasched_models.graph.nodes import Input, node
+from metasched_models.passes.sinking import sink_views
 from metasched_models.readers import OnnxReader
-from metasched_models.sinking import sink_views
 
 
 def read(path, **shapes):

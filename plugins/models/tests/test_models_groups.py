@@ -8,7 +8,7 @@ import pytest
 
 import metasched
 from metasched.backends import ModelOptions
-from metasched_models.onnx_file import OnnxFile
+from metasched_models.onnx.file import OnnxFile
 from metasched_models.pipeline import to_program
 from small_models import Graph
 

@@ -5,9 +5,9 @@ import pytest
 from onnx import TensorProto
 
 import metasched
-from metasched import ModelOptions
-from metasched_models import interpreter
-from metasched_models.graph import Conv, MatMul, in_order
+from metasched.backends import ModelOptions
+from metasched_models.graph import interpreter
+from metasched_models.graph.nodes import Conv, MatMul, in_order
 from metasched_models.readers import OnnxReader
 from open_graphs import session
 from small_models import Graph, assert_agrees, convolutional, transformer

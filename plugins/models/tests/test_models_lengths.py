@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from open_graphs import assert_right
 from small_models import Graph

@@ -7,10 +7,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from metasched import Argument, UsageError
-from metasched_models.graph import in_order
-from metasched_models.importer import import_graph
-from metasched_models.onnx_file import OnnxFile
+from metasched import UsageError
+from metasched.backends import Argument
+from metasched_models.graph.nodes import in_order
+from metasched_models.onnx.file import OnnxFile
+from metasched_models.onnx.importer import import_graph
 from onnx_standard import interpreted
 from small_models import Graph
 

@@ -4,7 +4,8 @@ import onnx
 import pytest
 
 import metasched
-from metasched import Choice, Study
+from metasched.rules import Choice
+from metasched.searching import Study
 
 MEASURERS = """
 import metasched

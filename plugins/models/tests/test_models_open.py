@@ -5,7 +5,8 @@ import pytest
 
 import open_graphs
 import small_models
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from metasched_runtime.sizes import value_of
 from open_graphs import assert_right

@@ -9,7 +9,8 @@ import pytest
 from onnx import helper
 
 import metasched
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from small_models import Graph, assert_agrees
 

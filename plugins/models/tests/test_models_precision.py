@@ -9,7 +9,8 @@ import pytest
 
 import metasched
 import small_models
-from metasched import ModelOptions, UsageError, testing
+from metasched import UsageError, testing
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 from small_models import Graph, contraction_types, tokens
 

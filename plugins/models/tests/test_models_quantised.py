@@ -11,9 +11,10 @@ from onnxruntime import quantization
 
 import metasched
 import small_models
-from metasched import ModelOptions, UsageError, testing
-from metasched_models import interpreter
-from metasched_models.onnx_file import OnnxFile
+from metasched import UsageError, testing
+from metasched.backends import ModelOptions
+from metasched_models.graph import interpreter
+from metasched_models.onnx.file import OnnxFile
 from metasched_models.readers import OnnxReader
 from small_models import Graph, contraction_types, tokens
 

@@ -8,7 +8,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import metasched
-from metasched import Choice, Rule, Space, Store
+from metasched.rules import Choice, Rule, Space
+from metasched.searching import Store
 
 SMALL, LARGE = (2, 16), (8, 16)
 

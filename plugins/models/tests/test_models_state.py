@@ -10,7 +10,8 @@ import pytest
 
 import metasched
 import stateful_models
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
 
 FIRST, BOTH, ZERO = np.array([0]), np.array([1, 2]), np.array(0)
 

@@ -5,6 +5,7 @@ import pytest
 
 import metasched
 import small_models
+from metasched.backends import ModelOptions
 from metasched_models.readers import OnnxReader
 
 
@@ -30,5 +31,5 @@ def test_only_what_reaches_a_step_is_marked(use, is_marked, tmp_path):
     g = small_models.Graph()
     stored = g.Exp(g.input("x", [4, 16]))
     path = g.save(tmp_path / "model.onnx", stored, use(g, stored))
-    first, last = OnnxReader().read_model(path, metasched.ModelOptions({})).tasks
+    first, last = OnnxReader().read_model(path, ModelOptions({})).tasks
     assert (first.workload.feeds_a_step, last.workload.feeds_a_step) == (is_marked, False)

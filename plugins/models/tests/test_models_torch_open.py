@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 
 import open_graphs  # noqa: E402
 from metasched import ModelOptions  # noqa: E402
-from metasched_models.opening import imported  # noqa: E402
+from metasched_models.importing import imported  # noqa: E402
 from metasched_models.pipeline import to_program  # noqa: E402
 from metasched_models.shapes import choose_shapes  # noqa: E402
 from metasched_models.torch.exports import functional, load  # noqa: E402

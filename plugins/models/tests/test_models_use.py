@@ -13,7 +13,9 @@ import pytest
 
 import metasched
 import small_models
-from metasched import ModelOptions, UsageError
+from metasched import UsageError
+from metasched.backends import ModelOptions
+from metasched.rules import Space
 from metasched_models.readers import OnnxReader
 from small_models import VOCABULARY, Graph, assert_agrees, tokens
 
@@ -210,7 +212,7 @@ def test_tuning_a_model_borrows_no_record_from_other_spaces(tmp_path):
     product = graph.MatMul(graph.input("x", ("rows", 32)), graph.random(32, 32))
     path, options = graph.save(tmp_path / "m.onnx", product), {"inputs": {"x": (16, 32)}}
     assert metasched.tune(path, trials=1, **options).traces[0].steps
-    options["space"] = metasched.Space("bare", "cpu", ())
+    options["space"] = Space("bare", "cpu", ())
     assert not metasched.tune(path, trials=1, **options).traces[0].steps
     (bare,) = metasched.ablate(path, trials=1, **options)
     assert (bare.rule, bare.gain) == (None, None)

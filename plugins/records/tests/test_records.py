@@ -10,7 +10,8 @@ import sqlite3
 import pytest
 
 import made_up
-from metasched import Store, Study, testing
+from metasched import testing
+from metasched.searching import Store, Study
 from metasched.store.programs import Outline, note
 from metasched.store.records import study_summaries
 

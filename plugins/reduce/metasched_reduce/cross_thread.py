@@ -32,7 +32,6 @@ class CrossThreadReduction(Rule):
     """
 
     name = "cross-thread-reduction"
-    takes_open_sizes = True
 
     def plan(self, sch: Schedule, block: Block) -> None:
         info, target = sch.info(block), sch.target

@@ -39,7 +39,6 @@ class VectorReduction(Rule):
     """
 
     name = "vector-reduction"
-    takes_open_sizes = True
 
     def plan(self, sch: Schedule, block: Block) -> None:
         info = sch.info(block)

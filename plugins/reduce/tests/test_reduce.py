@@ -1,8 +1,8 @@
 import pytest
 from tvm import te, tirx
 
-import metasched
 from metasched import testing
+from metasched.rules import find
 
 
 def along_rows(m, n, reducer=te.sum, dtype="float32"):
@@ -11,7 +11,7 @@ def along_rows(m, n, reducer=te.sum, dtype="float32"):
 
 
 def kinds(sch):
-    return {tirx.ForKind(loop.kind) for loop in metasched.find(sch.func.body, tirx.For)}
+    return {tirx.ForKind(loop.kind) for loop in find(sch.func.body, tirx.For)}
 
 
 def test_a_row_is_summed_in_lanes_that_are_then_folded():

@@ -120,7 +120,7 @@ def _timed_together(
 ) -> dict[str | None, float]:
     """Each step's latency. The winners of a lone kernel are timed again, in turns."""
     latencies = {rule: result.latency_s for rule, result in results.items()}
-    if session.program.model is None and len(session.program.tasks) == 1:
+    if session.program.has_one_call and len(session.program.tasks) == 1:
         limit = _WORTH_RACING * min(latencies.values())
         rules = [rule for rule, latency in latencies.items() if latency < limit]
         outcomes = retime(session, [results[rule].traces[0] for rule in rules], seconds)

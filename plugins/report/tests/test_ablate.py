@@ -6,6 +6,7 @@ import pytest
 
 import metasched
 from metasched.measure.measurer import LocalMeasurer
+from metasched.searching import Store
 
 SMALL = "matmul:m=8,n=16,k=8"
 MANIFEST = """
@@ -56,7 +57,7 @@ def test_bad_input_is_refused_before_any_tuning(cli):
 
 
 def test_the_chart_does_not_replace_a_store(cli, tmp_path):
-    metasched.Store(tmp_path / "kept.db").close()
+    Store(tmp_path / "kept.db").close()
     outcome = cli("ablate", SMALL, "-o", str(tmp_path / "kept.db"))
     assert "is a database" in outcome.err
     assert "tuning with" not in outcome.err

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import made_up
-from metasched import Candidate, CostModel, Decision, Store, Trial, testing
+from metasched import testing
+from metasched.searching import Candidate, CostModel, Decision, Store, Trial
 from metasched.store import programs
 from metasched.store.records import study_summaries
 from metasched.store.store import Study

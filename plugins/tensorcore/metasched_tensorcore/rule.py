@@ -18,7 +18,7 @@ class UseTensorCore(Rule):
     """Compute a matmul, or whatever has its index structure, with wgmma, `mma.sync` or WMMA."""
 
     name = "use-tensor-core"
-    takes_open_sizes = True
+    calls = ("gpu-tiling", "stage-shared")
 
     def plan(self, sch: Schedule, block: Block) -> None:
         product, target = Contraction.of(sch.info(block)), sch.target

@@ -2,7 +2,6 @@
 
 import json
 import lzma
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -86,7 +85,7 @@ def test_the_ordinary_rules_take_what_it_declines(definition, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+@pytest.mark.nvcc
 def test_the_ptx_has_mma_instructions(tmp_path):
     workload = "matmul:m=256,n=256,k=256,dtype=float16"
     assert metasched.sample(workload, 1, output=tmp_path, space=SPACE, target="cuda:sm_80").valid

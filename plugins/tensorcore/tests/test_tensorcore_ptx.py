@@ -1,7 +1,6 @@
 """mma.sync, the swizzle and cp.async. Programs run in the emulator."""
 
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -126,7 +125,7 @@ def test_turing_is_offered_neither_instruction():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
+@pytest.mark.nvcc
 @pytest.mark.parametrize(
     ("arch", "right", "dtypes", "shape"),
     [("sm_80", "kj", HALVES, "m16n8k16"), ("sm_90", "jk", BYTES, "m16n8k32")],

@@ -1,7 +1,6 @@
 """wgmma and TMA. Programs run in the emulator."""
 
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import pytest
 from tvm import te
 
 import metasched
-from metasched import Recipe
+from metasched.searching import Recipe
 from metasched.testing import assert_conforms, draw, load_space, workload
 from metasched_cuda import backend, nvcc
 from metasched_cuda.architecture import describe
@@ -18,7 +17,6 @@ from metasched_cuda.library import DeviceFault
 from tensorcore_cases import BYTES, HALVES, SPACE, STEPS, assert_multiplies, calls, lowered, product
 
 ON_HOPPER = {"space": SPACE, "target": "cuda:sm_90"}
-needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 
 
 def on_hopper(definition, pinned=None):
@@ -87,7 +85,7 @@ def heads():
 
 
 @pytest.mark.slow
-@needs_nvcc
+@pytest.mark.nvcc
 @pytest.mark.parametrize(
     "definition",
     [
@@ -150,7 +148,7 @@ def test_a_sum_that_is_rounded_and_widened_again_may_differ_by_that_rounding(wit
 
 
 @pytest.mark.slow
-@needs_nvcc
+@pytest.mark.nvcc
 def test_the_main_loop_of_a_large_product(tmp_path):
     program = on_hopper("dense:m=4096,n=4096,k=4096,dtype=float16")
     (tmp_path / "kernel.cu").write_text(render(program))

@@ -7,7 +7,6 @@ class CacheWrite(Rule):
     """Accumulate each tile of the result in a buffer of its own, and store it when it is done."""
 
     name = "cache-write"
-    takes_open_sizes = True
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan = sch.plan_of(block)

@@ -34,7 +34,6 @@ class GpuTiling(Rule):
     """
 
     name = "gpu-tiling"
-    takes_open_sizes = True
 
     max_accumulators: Annotated[int, Field(ge=1, le=128)] = 64
     """The most results that one thread computes."""

@@ -15,6 +15,7 @@ class UnrollAndJam(Rule):
     """
 
     name = "unroll-and-jam"
+    takes_open_sizes = False
 
     def tile(self, sch: Schedule, block: Block) -> None:
         info, target, loops = sch.info(block), sch.target, sch.axis_loops(block)

@@ -19,7 +19,6 @@ class MultiLevelTiling(Rule):
     """
 
     name = "multi-level-tiling"
-    takes_open_sizes = True
 
     structure: Annotated[str, Field(pattern=r"^S[SR]{0,6}RS$")] = "SSRSRS"
     """Spatial and reduction levels, outermost first: from the threads' to the register tile."""

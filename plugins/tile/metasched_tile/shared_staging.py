@@ -37,7 +37,6 @@ class StageShared(Rule):
     """
 
     name = "stage-shared"
-    takes_open_sizes = True
 
     scope: Literal["shared", "shared.dyn"] = "shared"
     """Only `shared.dyn` can go beyond 48 KiB."""

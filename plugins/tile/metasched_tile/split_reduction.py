@@ -33,7 +33,6 @@ class SplitReduction(Rule):
     """
 
     name = "split-reduction"
-    takes_open_sizes = True
 
     def rewrite(self, sch: Schedule) -> None:
         if not isinstance(target := sch.target, GpuTarget):

@@ -3,7 +3,8 @@ import math
 import pytest
 from tvm import te, topi
 
-from metasched import Role, Space, testing
+from metasched import testing
+from metasched.rules import Role, Space
 
 
 def plan_of(spec, **options):

@@ -12,7 +12,6 @@ class HoistInit(Rule):
     """
 
     name = "hoist-init"
-    takes_open_sizes = True
 
     def finish(self, sch: Schedule, block: Block) -> None:
         info = sch.info(block)

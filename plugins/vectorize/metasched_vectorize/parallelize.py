@@ -19,7 +19,6 @@ class Parallelize(Rule):
     """Run the outer loops on all threads. For little work, staying serial is a sampled choice."""
 
     name = "parallelize"
-    takes_open_sizes = True
 
     def finish(self, sch: Schedule, block: Block) -> None:
         target, loops = sch.target, sch.loops(block)

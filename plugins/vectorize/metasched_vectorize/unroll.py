@@ -17,7 +17,6 @@ class Unroll(Rule):
     """Unroll the register tile, its epilogue, and a sampled number of steps of the reduction."""
 
     name = "unroll"
-    takes_open_sizes = True
 
     max_bodies: Annotated[int, Field(ge=1, le=2048)] = 384
     """The most copies of a statement. Compile time grows with them."""

@@ -19,7 +19,6 @@ class Vectorize(Rule):
     """Vectorise a register tile's lanes, and the innermost spatial loop of any other block."""
 
     name = "vectorize"
-    takes_open_sizes = True
 
     def finish(self, sch: Schedule, block: Block) -> None:
         info, target = sch.info(block), sch.target

@@ -1,14 +1,12 @@
 import pytest
 from tvm import te, tirx
 
-import metasched
 from metasched import testing
+from metasched.rules import find
 
 
 def extents(sch, kind):
-    return [
-        int(loop.extent) for loop in metasched.find(sch.func.body, tirx.For) if loop.kind == kind
-    ]
+    return [int(loop.extent) for loop in find(sch.func.body, tirx.For) if loop.kind == kind]
 
 
 def doubled(*shape, dtype="float32"):

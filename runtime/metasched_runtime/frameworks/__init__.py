@@ -1,6 +1,9 @@
 """Running the parts of a model that are not compiled. A framework is imported only if needed."""
 
 import importlib
+import math
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +16,7 @@ _MODULES = {"onnxruntime": "onnx_runtime", "torch": "pytorch"}
 
 
 def open_part(package: str, content: bytes, threads: int) -> Run:
+    """A part of a model that `package` runs: `onnxruntime` or `torch`."""
     try:
         module = importlib.import_module(f"{__name__}.{_MODULES[package]}")
     except ImportError as error:
@@ -22,3 +26,9 @@ def open_part(package: str, content: bytes, threads: int) -> Run:
         ) from None
     run: Run = module.open_part(content, threads)
     return run
+
+
+def torch_namespaces() -> dict[str, Any]:
+    """Where an operator's dotted name may start, in a part for PyTorch. That must be imported."""
+    torch = sys.modules["torch"]
+    return {"ops": torch.ops, "torch": torch, "operator": operator, "math": math}

@@ -3,7 +3,7 @@
 import onnxruntime
 
 # Not `onnxruntime.InferenceSession`, which a user may have replaced with ours.
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as InferenceSession
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from metasched_runtime.frameworks import Run
 

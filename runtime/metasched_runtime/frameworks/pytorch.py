@@ -5,7 +5,6 @@ keywords)], "outputs": arguments}. An argument that is no plain value is a dict 
 """
 
 import io
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,11 +13,8 @@ import numpy as np
 import torch
 
 from metasched_runtime.dlpack import as_array
-from metasched_runtime.frameworks import Run
+from metasched_runtime.frameworks import Run, torch_namespaces
 from metasched_runtime.tensors import as_tensor
-
-MODULES = {"ops": torch.ops, "torch": torch, "operator": operator, "math": math}
-"""Where an operator's dotted name may start."""
 
 
 def open_part(content: bytes, threads: int) -> Run:
@@ -61,4 +57,4 @@ def _value(argument: Any, values: Mapping[str, Any]) -> Any:
 
 def _named(name: str) -> Any:
     module, _, rest = name.partition(".")
-    return operator.attrgetter(rest)(MODULES[module])
+    return operator.attrgetter(rest)(torch_namespaces()[module])

@@ -50,7 +50,7 @@ static int fill(void *library, const char *name, void *function) {
 }
 
 /* How many threads a kernel gets that was tuned for `tuned`. `asked` is the user's choice, or 0. */
-int count_threads(int tuned, int asked) {
+static int count_threads(int tuned, int asked) {
   const char *variable = getenv("TVM_NUM_THREADS");
   if (asked < 1 && variable) asked = atoi(variable);
   if (asked < 1) {

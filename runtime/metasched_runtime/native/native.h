@@ -4,7 +4,6 @@
  *     pool.c       runs parallel loops
  *     workspace.c  lends memory for intermediate values
  *     host.c       says what the processor and the container allow
- *     released.c   serves C programs that were compiled with the first metasched.h
  *
  * The Python package and every artifact hold a copy, and a process uses the one that it loaded
  * first, found by its soname. So a change to an exported function needs a new name in build.py,
@@ -29,7 +28,6 @@ typedef int (*Body)(int chunk, Split *split, void *closure);
 extern _Thread_local Error last_error;
 void set_error(const char *kind, const char *message);
 
-int count_threads(int tuned, int asked);
 int run_in_parallel(Body body, void *closure, int chunks, int threads);
 
 void *take_workspace(int device_type, int device, uint64_t bytes, int type_code, int type_bits);

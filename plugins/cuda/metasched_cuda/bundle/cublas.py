@@ -7,7 +7,7 @@ from metasched.rules import Contraction, Schedule
 
 from ..architecture import describe
 from ..host import render
-from ..program import Function, Parameter, Program
+from ..module import CudaModule, Function, Parameter
 
 _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F"}
 
@@ -68,4 +68,4 @@ def source(workload: Workload, arch: str) -> str | None:
     tensors = ", ".join(slots[x.buffer] for x in accesses)
     call = f'TRY(check("cuBLAS", gemm({tensors}, stream)));'
     parameters = tuple(Parameter(a.name, a.dtype, a.shape, a.nbytes) for _, a in pairs)
-    return render(Program(arch, gemm, (Function("run", parameters, (), (), (call,)),)))
+    return render(CudaModule(arch, gemm, (Function("run", parameters, (), (), (call,)),)))

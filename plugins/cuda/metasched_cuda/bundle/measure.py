@@ -3,9 +3,7 @@
     python3 measure.py [--sanitize]
 
 It needs Python 3.10, nvcc and a GPU. Each program runs in a process of its own, so a fault spoils
-no other. With --sanitize, those that pass also run under compute-sanitizer.
-This has run only against the emulator, which cannot time.
-"""
+no other. With --sanitize, those that pass also run under compute-sanitizer."""
 
 from __future__ import annotations
 
@@ -23,18 +21,19 @@ import struct
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __package__:
-    from ..library import CudaError, Library, MachineFault
+    from ..library import STRUCT_FORMATS, CudaError, Library, MachineFault
 else:
-    from library import CudaError, Library, MachineFault
+    from library import STRUCT_FORMATS, CudaError, Library, MachineFault
 
 FORMAT = 1
-MANIFEST, RESULTS = "bundle.json", "results.json"
+MANIFEST, CASES, RESULTS = "bundle.json", "cases.zip", "results.json"
 REFERENCE, CUBLAS = "reference", "cublas"
 
 _HERE = Path(__file__).absolute().parent
@@ -43,7 +42,6 @@ _ROUNDS, _ROUND_S = 7, 0.02
 _POISONS = (b"\xff", b"\x5a")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _MACHINE_FAULT = 3  # A child's exit code.
-_FLOATS = {"float16": "e", "bfloat16": "f", "float32": "f", "float64": "d"}
 
 Outcome = dict[str, Any]
 """`latency_s`, or the `cause` and `detail` of a failure."""
@@ -137,9 +135,9 @@ def _child(job: str, scratch: str, *names: str) -> None:
 
 
 def _trial(library: Library, manifest: Any, name: str, scratch: Path) -> Outcome:
-    """The reference saves its outputs. Another program is compared with those, and then timed."""
+    """The reference only shows that the machine works. Another program is checked and timed."""
     program, latency = manifest["programs"][name], None
-    outputs = [argument for argument in manifest["arguments"] if argument["kind"] == "output"]
+    outputs = [(n, a) for n, a in enumerate(manifest["arguments"]) if a["kind"] == "output"]
     for case in reversed(range(len(manifest["cases"]))):  # Real numbers last, for the timing.
         arguments, inputs = _arguments(library, manifest, program, case)
         library.call("run", arguments)
@@ -147,23 +145,28 @@ def _trial(library: Library, manifest: Any, name: str, scratch: Path) -> Outcome
             library.download(buffer, now := bytearray(len(before)))
             if now != before:
                 return {"cause": "wrong", "detail": f"the kernel wrote to its input '{label}'"}
-        for is_timed in (False, True) if case == 0 and name != REFERENCE else (False,):
+        if name == REFERENCE:
+            device = library.device()
+            return {"device": device.name, "arch": "sm_{}{}".format(*device.compute_capability)}
+        for is_timed in (False, True) if case == 0 else (False,):
             latency = _time(library, arguments) if is_timed else None
-            for position, output in enumerate(outputs):
-                actual, saved = bytearray(output["nbytes"]), scratch / f"expected_{case}_{position}"
-                library.download(arguments[position - len(outputs)], actual)
-                if name == REFERENCE:
-                    saved.write_bytes(actual)
-                elif wrong := count_wrong(
-                    bytes(actual), saved.read_bytes(), output["dtype"], program["error"],
-                    **manifest["tolerance"],
-                ):  # fmt: skip
+            for (n, output), buffer in zip(outputs, arguments[-len(outputs) :], strict=True):
+                library.download(buffer, actual := bytearray(output["nbytes"]))
+                member = f"{case}/{n}/{float(program['error'])}"
+                passed = scratch / hashlib.sha256(member.encode() + actual).hexdigest()
+                if passed.exists():  # Programs that sum in the same order give the same bits.
+                    continue
+                limits = numbers(_member(member), manifest["cases"][case][n])
+                if wrong := count_outside(numbers(bytes(actual), output["dtype"]), limits):
                     detail = f"{wrong} elements of '{output['name']}' differ from the reference's"
                     return {"cause": "wrong", "detail": detail}
-    if name != REFERENCE:
-        return {"latency_s": latency}
-    device = library.device()
-    return {"device": device.name, "arch": "sm_{}{}".format(*device.compute_capability)}
+                passed.touch()
+    return {"latency_s": latency}
+
+
+def _member(name: str) -> bytes:
+    with zipfile.ZipFile(_HERE / CASES) as archive:
+        return archive.read(name)
 
 
 def _arguments(
@@ -172,14 +175,14 @@ def _arguments(
     """What `run` takes, with the constants prepared. And each input's name, buffer and content."""
     inputs = []
     values: dict[str, list[Any]] = {"constant": [], "input": [], "output": []}
-    patterns = iter(manifest["cases"][case])
-    for argument in manifest["arguments"]:
-        kind, nbytes = argument["kind"], argument["nbytes"]
+    for n, argument in enumerate(manifest["arguments"]):
+        kind = argument["kind"]
         if argument["is_scalar"]:
-            values[kind].append(next(patterns))
+            values[kind].append(manifest["cases"][case][n])
             continue
-        pattern = _POISONS[case] if kind == "output" else bytes.fromhex(next(patterns))
-        content = (pattern * -(-nbytes // len(pattern)))[:nbytes]
+        content = (
+            _POISONS[case] * argument["nbytes"] if kind == "output" else _member(f"{case}/{n}")
+        )
         values[kind].append(buffer := library.upload(content))
         if kind != "output":
             inputs.append((argument["name"], buffer, content))
@@ -194,45 +197,21 @@ def _time(library: Library, arguments: list[Any]) -> float:
     return statistics.median(library.time("run", arguments, calls) for _ in range(_ROUNDS))
 
 
-def count_wrong(
-    actual: bytes, expected: bytes, dtype: str, error: float, relative: float, exact_below: float
-) -> int:
-    """`error` is what the rewrites declared.
-
-    The tolerance is that of metasched's own result check, less its slack for outputs that amplify
-    rounding. So this is the stricter: it can refuse a right kernel for `tanh` of a long sum.
-    """
-    if actual == expected:
-        return 0
-    if dtype not in _FLOATS:
-        size = 1 if dtype == "bool" else int(dtype.lstrip("uint")) // 8
-        return sum(
-            actual[i : i + size] != expected[i : i + size] for i in range(0, len(actual), size)
-        )
-    got, wanted = _floats(actual, dtype), _floats(expected, dtype)
-    sizes = [abs(x) for x in wanted if x and math.isfinite(x)] or [0.0]
-    typical = 1.5 * statistics.median(sizes[:: 1 + len(sizes) // 9973])
-    cap = 0.5 if all(x.is_integer() and x < exact_below for x in sizes) else math.inf
-
-    def agree(x: float, y: float) -> bool:
-        if not math.isfinite(y):
-            return math.isnan(x) and math.isnan(y)
-        scale = abs(y) + typical
-        return abs(x - y) <= min(scale * relative, cap) + scale * error
-
-    # Without a loop in Python, this passes over those that even the least tolerance allows.
-    least = float(min(typical * relative, cap) + typical * error)
-    is_near = map(least.__ge__, map(abs, map(operator.sub, got, wanted)))
-    doubtful = itertools.compress(zip(got, wanted, strict=True), map(operator.not_, is_near))
-    return sum(x != y and not agree(x, y) for x, y in doubtful)
+def count_outside(actual: Sequence[float], limits: Sequence[float]) -> int:
+    """`limits` has each element's least value, and then each one's greatest. NaN demands NaN."""
+    lows, highs = limits[: len(actual)], limits[len(actual) :]
+    # Without a loop in Python, this passes over those that lie within.
+    is_within = map(operator.and_, map(operator.le, lows, actual), map(operator.le, actual, highs))
+    outside = itertools.compress(zip(actual, lows, strict=True), map(operator.not_, is_within))
+    return sum(not (math.isnan(x) and math.isnan(low)) for x, low in outside)
 
 
-def _floats(data: bytes, dtype: str) -> Sequence[float]:
+def numbers(data: bytes, dtype: str) -> Sequence[float]:
     if dtype == "bfloat16":  # The upper half of a float32.
         wide = bytearray(2 * len(data))
         wide[2::4], wide[3::4] = data[0::2], data[1::2]
-        data = bytes(wide)
-    code = _FLOATS[dtype]
+        data, dtype = bytes(wide), "float32"
+    code = STRUCT_FORMATS[dtype]
     return struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data)
 
 

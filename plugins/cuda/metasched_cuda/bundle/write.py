@@ -4,9 +4,11 @@ import dataclasses
 import json
 import random
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from typing_extensions import Unpack
 
 from metasched import Settings, UsageError
@@ -17,7 +19,6 @@ from metasched.searching import (
     Failure,
     Recipe,
     Session,
-    Tolerance,
     open_session,
 )
 
@@ -25,9 +26,6 @@ from .. import library
 from ..architecture import CudaTarget
 from ..binding import PLAIN
 from . import cublas, measure
-
-_PATTERN = 8191
-"""An input repeats this many random elements. A prime, so that no two tiles hold the same."""
 
 
 def write_bundle(
@@ -62,16 +60,19 @@ def write_bundle(
             sources[measure.CUBLAS] = source
             constants = [a for a in subject.arguments if a.kind == "constant"]
             programs[measure.CUBLAS] = {"packed": [], "kept": [*range(len(constants))], "error": 0}
-        manifest = _manifest(session) | {"programs": programs}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, source in sources.items():
-            (folder / f"{name}.cu").write_text(source)
-        for module in (library, measure):
-            shutil.copy(str(module.__file__), folder)
-        (folder / measure.MANIFEST).write_text(json.dumps(manifest))
-    except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another.") from None
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, source in sources.items():
+                (folder / f"{name}.cu").write_text(source)
+            for module in (library, measure):
+                shutil.copy(str(module.__file__), folder)
+            errors = {0.0, *(float(candidate.trace.error) for candidate in drawn)}
+            cases = _write_cases(session, errors, folder / measure.CASES)
+            manifest = _manifest(session) | {"programs": programs, "cases": cases}
+            (folder / measure.MANIFEST).write_text(json.dumps(manifest))
+        except OSError as error:
+            problem = f"cannot write to {folder}: {error.strerror}. Choose another."
+            raise UsageError(problem) from None
     return len(candidates)
 
 
@@ -93,22 +94,35 @@ def _describe(candidate: Candidate) -> dict[str, Any]:
     }
 
 
+def _write_cases(session: Session, errors: set[float], path: Path) -> list[list[Any]]:
+    """The inputs of the result check, and the limits that it sets for each declared error.
+
+    For each case and argument it gives a number's value, or the type of an output's limits.
+    """
+    workload, cases = session.program.tasks[0].workload, []
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for number, case in enumerate(session.bench.cases(workload)):
+            values = case.load(workload.arguments)
+            expected, notes = case.expectations(workload, values), list[Any]()
+            for n, (argument, value) in enumerate(zip(workload.arguments, values, strict=True)):
+                notes.append(value.item() if argument.is_scalar else None)
+                if n not in expected:
+                    archive.writestr(f"{number}/{n}", value.tobytes())
+                    continue
+                for error in errors:
+                    limits = np.stack(expected[n].limits(error))
+                    archive.writestr(f"{number}/{n}/{error}", limits.tobytes())
+                    notes[n] = limits.dtype.name
+            cases.append(notes)
+    return cases
+
+
 def _manifest(session: Session) -> dict[str, Any]:
     workload = session.program.tasks[0].workload
-    cases = [
-        [
-            value.item() if argument.is_scalar else value.reshape(-1)[:_PATTERN].tobytes().hex()
-            for argument, value in zip(workload.arguments, values, strict=True)
-            if argument.kind != "output"
-        ]
-        for values in session.cases(workload)
-    ]
     return {
         "format": measure.FORMAT,
         "arch": session.target.arch,
         "space": session.space.key,
         "workload": workload.to_json(),
         "arguments": [dataclasses.asdict(a) | {"nbytes": a.nbytes} for a in workload.arguments],
-        "tolerance": dataclasses.asdict(Tolerance.of(workload)),
-        "cases": cases,
     }

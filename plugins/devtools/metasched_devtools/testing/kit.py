@@ -14,7 +14,7 @@ from metasched.searching import Recipe
 def workload(definition: WorkloadLike, constants: Iterable[str] = ()) -> Workload:
     """The workload for any form that `metasched.tune` takes. Of a model, its first task."""
     program = read_program(definition, {"constants": constants}, Registry.discover())
-    return program.tasks[0 if program.model else -1].workload
+    return program.tasks[-1 if program.has_one_call else 0].workload
 
 
 def opaque_workload() -> Workload:

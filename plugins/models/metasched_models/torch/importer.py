@@ -10,12 +10,12 @@ import torch
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from metasched_runtime.sizes import Size, Undecided
-from metasched_runtime.tensors import as_tensor
+from metasched.runtime import as_tensor
+from metasched.sizes import Size, Undecided
 
-from .. import builders, interpreter
-from ..constraints import demanded_by
-from ..graph import Node, Unsupported, constant, in_order, open_sizes
+from ..graph import builders, interpreter
+from ..graph.constraints import demanded_by
+from ..graph.nodes import Node, Unsupported, constant, in_order, open_sizes
 from ..source import COMPUTED_TYPES, NeedsFixedSizes, Refusal, Source
 from . import numbers, ops
 from .ops.checking import Assertion, asserted

@@ -12,12 +12,12 @@ from typing import Any
 import sympy
 import torch
 
-from metasched_runtime.sizes import Extent, Size, Undecided, maximum, minimum
+from metasched.sizes import Extent, Size, Undecided, maximum, minimum
 
-from .. import symbolic
-from ..constraints import require_at_most, require_equal
-from ..graph import Node, Unsupported, constant, in_order, open_sizes
-from ..tensors import apply, cast
+from ..graph import symbolic
+from ..graph.constraints import require_at_most, require_equal
+from ..graph.nodes import Node, Unsupported, constant, in_order, open_sizes
+from ..graph.tensors import apply, cast
 
 _ON_EXTENTS: dict[Any, Callable[..., Any]] = {
     **{f: f for f in (operator.add, operator.sub, operator.mul, operator.neg)},

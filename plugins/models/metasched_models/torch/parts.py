@@ -13,13 +13,12 @@ import torch
 
 from metasched import UsageError
 from metasched.backends import Argument, ModelOptions
-from metasched_runtime.frameworks.pytorch import MODULES
-from metasched_runtime.sizes import Size
-from metasched_runtime.tensors import as_tensor
+from metasched.runtime import as_tensor, torch_namespaces
+from metasched.sizes import Size
 
-from ..opening import imported
-from ..partition import PRODUCTS_AN_ELEMENT, Divisible
-from ..segments import Segment, Segmenter, Unit
+from ..importing import imported
+from ..parts.partition import PRODUCTS_AN_ELEMENT, Divisible
+from ..parts.segments import Segment, Segmenter, Unit
 from ..shapes import choose_shapes, with_extents
 from .exports import cause
 from .program import AtenProgram, FxNode, is_open, is_seeded, to_numpy
@@ -203,7 +202,7 @@ def _name_of(function: Any) -> str:
         return f"ops.{function}"
     if isinstance(function, torch._ops.HigherOrderOperator):
         return f"ops.higher_order.{function.name()}"
-    for name, module in MODULES.items():
+    for name, module in torch_namespaces().items():
         if vars(module).get(function.__name__, module) == function:
             return f"{name}.{function.__name__}"
     raise UsageError(f"the function {function} cannot be saved in an artifact.")

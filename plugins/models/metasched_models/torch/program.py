@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from metasched import Array
-from metasched_runtime.dlpack import as_array
+from metasched.runtime import as_array
 
-from ..graph import Node, Unsupported, constant
+from ..graph.nodes import Node, Unsupported, constant
 from ..source import Refusal
 from .strides import forget_layouts
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from metasched.backends import ModelOptions, Program
-from metasched_runtime.tensors import as_tensor
+from metasched.runtime import as_tensor
 
-from ..partition import in_parts
+from ..parts.partition import in_parts
 from ..pipeline import to_program
+from ..ranges import range_around
 from ..source import Refusal
 from .exports import export, functional, load, silenced
 from .parts import AtenParts
@@ -44,7 +45,7 @@ def read_traced(model: Any, options: ModelOptions) -> Program:
     """It is tuned for sizes near those of its example, and its outputs extend no input."""
     program = AtenProgram.traced(model)
     sizes = AtenSource.whole(program).hints
-    ranges = {name: (max(1, size // 2), 2 * size) for name, size in sizes.items()}
+    ranges = {name: range_around(size) for name, size in sizes.items()}
     options = dataclasses.replace(options, samples=program.samples, extends_caches=False)
     return _read(program, dataclasses.replace(options, ranges=ranges))
 

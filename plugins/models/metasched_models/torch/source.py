@@ -9,10 +9,10 @@ from torch.fx.node import map_arg
 
 from metasched import Array, UsageError
 from metasched.backends import Argument
-from metasched_runtime.sizes import Size
-from metasched_runtime.tensors import as_tensor
+from metasched.runtime import as_tensor
+from metasched.sizes import Size
 
-from ..graph import Input, Node, node
+from ..graph.nodes import Input, Node, node
 from ..source import DeclaredInput, Source
 from .exports import cause
 from .importer import Importer

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..dimensions import inverse
-from ..graph import Unsupported
+from ..graph.dimensions import inverse
+from ..graph.nodes import Unsupported
 
 aten, prims = torch.ops.aten, torch.ops.prims
 

@@ -21,9 +21,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
-from metasched_runtime.sizes import Extent, Size, as_tree, from_tree, names_in
+from metasched.sizes import Extent, Size, as_tree, from_tree, names_in
 
-from ..graph import Node, Shape, constant
+from ..graph.nodes import Node, Shape, constant
 from . import numbers
 from .exports import silenced
 from .ops import DEFINITIONS, name_of

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ...graph import Node, Unsupported
-from ...symbolic import grid
-from ...tensors import apply, cast, matmul, move_axis, reduce, reshape, widened
+from ...graph.nodes import Node, Unsupported
+from ...graph.symbolic import grid
+from ...graph.tensors import apply, cast, matmul, move_axis, reduce, reshape, widened
 from .normalising import exponentials
 from .table import Operand, converts, operand, typed, unrounded
 

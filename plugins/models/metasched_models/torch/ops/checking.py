@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...constraints import require_at_most, require_equal
-from ...fusion import stored
-from ...graph import Map, Node, Sizes, Unsupported, constant
-from ...symbolic import entries
-from ...tensors import apply, cast, reduce, reshape, take
+from ...graph.constraints import require_at_most, require_equal
+from ...graph.nodes import Extents, Map, Node, Unsupported, constant
+from ...graph.symbolic import entries
+from ...graph.tensors import apply, cast, reduce, reshape, take
+from ...kernels.fusion import stored
 from .table import converts, typed
 
 
@@ -48,7 +48,7 @@ def assert_true(condition: Any, message: str = "", *, label: str) -> Assertion |
     if truth.value is not None and truth.value.all():
         return None
     comparison = stored(truth)
-    if any(isinstance(x.op, Sizes) for x in comparison.inputs):
+    if any(isinstance(x.op, Extents) for x in comparison.inputs):
         match comparison.op, [x.item() for x in map(entries, comparison.inputs) if x is not None]:
             case Map("less" | "less_equal" as name), [small, large]:
                 require_at_most(small + (name == "less"), large)

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ...graph import Node
-from ...onnx_ops.convolutions import conv, conv_transpose
-from ...onnx_ops.windows import Window, padded, windows_over
-from ...tensors import (
+from ...graph.nodes import Node
+from ...graph.tensors import (
     apply,
     by_channel,
     concat,
@@ -21,6 +19,8 @@ from ...tensors import (
     widened,
     window,
 )
+from ...onnx.ops.convolutions import conv, conv_transpose
+from ...onnx.ops.windows import Window, padded, windows_over
 from .table import converts, for_each, unrounded
 
 Ints = Sequence[int]

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from metasched_runtime.sizes import Extent, Size, maximum
+from metasched.sizes import Extent, Size, maximum
 
-from ...graph import Node, is_fixed
-from ...symbolic import iota
+from ...graph.nodes import Node, is_fixed
+from ...graph.symbolic import iota
 from .table import Operand, converts, filled, typed
 
 _EMPTY = "_efficientzerotensor empty empty_strided empty_permuted"

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from metasched_runtime.sizes import Size
+from metasched.sizes import Size
 
-from ...dimensions import broadcast_shapes
-from ...graph import Node, constant
-from ...onnx_ops import elementwise as shared
-from ...tensors import apply, broadcast, cast
+from ...graph.dimensions import broadcast_shapes
+from ...graph.nodes import Node, constant
+from ...graph.tensors import apply, broadcast, cast
+from ...onnx.ops import elementwise as shared
 from .checking import after, refusing
 from .table import Operand, arithmetic_type, compact, converts, operand, typed
 

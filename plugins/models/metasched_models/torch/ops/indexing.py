@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from metasched_runtime.sizes import Extent
+from metasched.sizes import Extent
 
-from ...graph import Node, Unsupported, nominal
-from ...onnx_ops.indexing import gather_elements, look_up
-from ...tensors import apply, cast, reduce, reshape, take, transpose, with_rank
+from ...graph.nodes import Node, Unsupported, nominal
+from ...graph.tensors import apply, cast, reduce, reshape, take, transpose, with_rank
+from ...onnx.ops.indexing import gather_elements, look_up
 from .elementwise import compare
 from .table import Operand, converts, filled, typed
 

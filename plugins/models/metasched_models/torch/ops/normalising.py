@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...graph import Node
-from ...tensors import apply, by_channel, cast, reduce, widened
+from ...graph.nodes import Node
+from ...graph.tensors import apply, by_channel, cast, reduce, widened
 from .reductions import average
 from .table import Operand, axes_of, converts, filled, operand
 

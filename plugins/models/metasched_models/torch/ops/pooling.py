@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Node, Reducer, Unsupported, constant, is_fixed
-from ...onnx_ops.windows import Window, padded, pooled, windows_over
-from ...symbolic import fixed, iota
-from ...tensors import (
+from ...graph.nodes import Node, Reducer, Unsupported, constant, is_fixed
+from ...graph.symbolic import fixed, iota
+from ...graph.tensors import (
     apply,
     cast,
     identity,
@@ -24,6 +23,7 @@ from ...tensors import (
     widened,
     with_rank,
 )
+from ...onnx.ops.windows import Window, padded, pooled, windows_over
 from .convolutions import taps_of
 from .reductions import average
 from .scattering import scatter

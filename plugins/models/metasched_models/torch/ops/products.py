@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ... import tensors
-from ...graph import Node
-from ...tensors import apply, broadcast, cast, reduce, transpose
+from ...graph import tensors
+from ...graph.nodes import Node
+from ...graph.tensors import apply, broadcast, cast, reduce, transpose
 from .table import Operand, converts, operand, unrounded
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...graph import Node, Unsupported, constant
-from ...onnx_ops import recurrent as shared
-from ...tensors import along, concat, move_axis, reshape, transpose
+from ...graph.nodes import Node, Unsupported, constant
+from ...graph.tensors import along, concat, move_axis, reshape, transpose
+from ...onnx.ops import recurrent as shared
 from .table import converts
 
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from metasched_runtime.sizes import Extent
+from metasched.sizes import Extent
 
-from ...graph import Node, Reducer, constant
-from ...onnx_ops import CONVERTERS
-from ...onnx_ops.ranking import top_k
-from ...symbolic import sizes
-from ...tensors import apply, pad, reduce, reshape, widened
+from ...graph.nodes import Node, Reducer, constant
+from ...graph.symbolic import sizes
+from ...graph.tensors import apply, pad, reduce, reshape, widened
+from ...onnx.ops import CONVERTERS
+from ...onnx.ops.ranking import top_k
 from .table import arithmetic_type, axes_of, converts, filled, typed, without
 
 Dims = int | Sequence[int] | None

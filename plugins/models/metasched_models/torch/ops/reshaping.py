@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from metasched_runtime.sizes import Extent, Size, maximum, minimum
+from metasched.sizes import Extent, Size, maximum, minimum
 
-from ... import tensors
-from ...constraints import require_at_most
-from ...graph import Node
-from ...onnx_ops import reshaping as shared
-from ...symbolic import grid, iota, sizes
-from ...tensors import along, apply, broadcast, concat, reshape, take, transpose
+from ...graph import tensors
+from ...graph.constraints import require_at_most
+from ...graph.nodes import Node
+from ...graph.symbolic import grid, iota, sizes
+from ...graph.tensors import along, apply, broadcast, concat, reshape, take, transpose
+from ...onnx.ops import reshaping as shared
 from .table import Operand, axes_of, converts, filled, replaced, typed, without
 
 converts("sym_size.int")(lambda x, dim: x.shape[dim])

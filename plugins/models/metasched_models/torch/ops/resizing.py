@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from metasched_runtime.sizes import Extent
+from metasched.sizes import Extent
 
-from ...graph import Node, constant, is_fixed
-from ...symbolic import fixed, iota
-from ...tensors import apply, reduce, reshape, take, widened
+from ...graph.nodes import Node, constant, is_fixed
+from ...graph.symbolic import fixed, iota
+from ...graph.tensors import apply, reduce, reshape, take, widened
 from .scattering import gathered_back
 from .table import converts
 

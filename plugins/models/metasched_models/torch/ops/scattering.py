@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 
-from metasched_runtime.sizes import Extent
+from metasched.sizes import Extent
 
-from ...dimensions import broadcast_shapes, inverse, sliced_range
-from ...graph import Node, Unsupported, nominal
-from ...onnx_ops.indexing import flat_index
-from ...onnx_ops.scattering import scatter_elements, scatter_nd
-from ...symbolic import iota
-from ...tensors import (
+from ...graph.dimensions import broadcast_shapes, inverse, sliced_range
+from ...graph.nodes import Node, Unsupported, nominal
+from ...graph.symbolic import iota
+from ...graph.tensors import (
     apply,
     broadcast,
     conformed,
@@ -27,6 +25,8 @@ from ...tensors import (
     transpose,
     with_rank,
 )
+from ...onnx.ops.indexing import flat_index
+from ...onnx.ops.scattering import scatter_elements, scatter_nd
 from .indexing import from_the_start, indexed
 from .reshaping import diagonal, pad_outwards, position, strided_places, unsqueeze
 from .table import Operand, Tensor, converts, defines, filled, operand, replaced, typed

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from metasched_runtime.sizes import Extent, Size
+from metasched.sizes import Extent, Size
 
-from ... import scalars
-from ...graph import Broadcast, Conv, MatMul, Node, Reshape, Transpose, constant, node
-from ...symbolic import sizes
-from ...tensors import broadcast, cast, conformed, reshape, widened
+from ...graph.nodes import Broadcast, Conv, MatMul, Node, Reshape, Transpose, constant, node
+from ...graph.symbolic import sizes
+from ...graph.tensors import broadcast, cast, conformed, reshape, widened
+from ...kernels import scalars
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand = Node | Size | float

@@ -1,0 +1,1 @@
+"""Checking a model against its framework: the examples, the runs and the judges."""

@@ -1,0 +1,194 @@
+"""Cutting a graph into kernels.
+
+A kernel stores one node, its root, and grows from there towards the inputs. It takes in views, and
+elementwise operations that no other kernel needs. Beyond those it holds one of:
+
+- a matmul, convolution, pooling or reduction whose elements each lead to one element of the root;
+- any number of reductions along the root's rows. That is what a softmax or a layer norm is,
+  however it was spelt.
+"""
+
+import enum
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+
+from ..graph.dimensions import inverse, permuted
+from ..graph.nodes import (
+    Axes,
+    Broadcast,
+    Concat,
+    Constant,
+    Dequantise,
+    Generated,
+    Heavy,
+    Input,
+    Map,
+    Node,
+    Reduce,
+    Reshape,
+    Scan,
+    Take,
+    Transpose,
+    View,
+    in_order,
+    one_round,
+)
+from ..passes.rounding import is_relabelling, is_rounding
+
+# Fast math leaves these to the C library in a kernel that rounds them to integers.
+_APPROXIMATED = tuple(map(Map, ("erf", "exp", "sigmoid", "tanh")))
+
+
+@dataclass(eq=False)
+class Fusion:
+    root: Node
+    members: list[Node] = field(default_factory=list)
+    """What it computes, from the root backwards. It loads all else that these need."""
+    anchor: Node | None = None
+    reduces_rows: bool = False
+    parts: Sequence["Fusion"] = ()
+    """The kernels that it joins, if it is a group of them."""
+
+
+class _Use(enum.IntEnum):
+    """How a kernel reads a node, where that is not one element for each element of the root."""
+
+    SCATTERED = enum.auto()
+    """Each element about once, but elsewhere."""
+    REPEATED = enum.auto()
+    FROM_MEMORY = enum.auto()
+
+
+Use = _Use | Axes
+"""A tuple gives the dimension of the root that each of the node's dimensions runs along."""
+
+
+def fuse(outputs: Sequence[Node]) -> list[Fusion]:
+    """The kernels, in an order in which they can run."""
+    nodes = list(in_order(outputs))
+    stored = {*outputs, *(x.inputs[0] for x in nodes if isinstance(x.op, Reshape))}
+    stored.update(x.inputs[1] for x in nodes if isinstance(x.op, Take))  # To check their range.
+    scans = [x for x in nodes if isinstance(x.op, Scan)]
+    stored.update(scans, *(x.inputs for x in scans))
+    stored.update(_approximated_operands(nodes))
+    readers: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(lambda: defaultdict(set))
+    kernels: list[Fusion] = []
+    for current in reversed(nodes):
+        if isinstance(current.op, Input | Constant | Reshape):
+            continue
+        homes = {kernel: _combined(uses) for kernel, uses in readers.pop(current, {}).items()}
+        if current in stored or not _may_join(current, homes, readers):
+            kernels.append(Fusion(current))
+            homes = {kernels[-1]: tuple(range(current.rank))}
+        for kernel, use in homes.items():
+            _join(kernel, current, use)
+            for position, operand in enumerate(current.inputs):
+                readers[operand][kernel].add(_use_of_operand(current, position, use))
+    return kernels[::-1]
+
+
+def round_kernel(scan: Node) -> tuple[Fusion, list[Node]]:
+    """For one round of a scan, with what stands in it for each of the scan's operands."""
+    root, operands = one_round(scan, with_others=True)
+    outside = set(in_order(operands))
+    members = [x for x in in_order([root]) if x.inputs or is_free(x)]
+    members = [x for x in reversed(members) if x not in outside]
+    anchor = next((x for x in members if isinstance(x.op, Heavy)), None)
+    return Fusion(root, members, anchor), operands
+
+
+def stored(value: Node) -> Node:
+    """The node that holds the bytes of `value`."""
+    while isinstance(value.op, Reshape):
+        (value,) = value.inputs
+    return value
+
+
+def is_free(node: Node) -> bool:
+    """Whether it comes from sizes and indices alone, so cheaply that each reader computes it."""
+    source = node.inputs[0] if node.op == Map("cast") else node
+    return isinstance(source.op, Generated)
+
+
+def _approximated_operands(nodes: Sequence[Node]) -> list[Node]:
+    """The operands of quantisations that could share a kernel with an approximated function."""
+    inexact: set[Node] = set()
+    for x in nodes:
+        is_carried = isinstance(x.op, Map | View | Reduce) and not is_rounding(x)
+        if x.op in _APPROXIMATED or (is_carried and not inexact.isdisjoint(x.inputs)):
+            inexact.add(x)
+    return [x.inputs[0] for x in nodes if x.op == Map("quantise") and x.inputs[0] in inexact]
+
+
+def _combined(uses: set[Use]) -> Use:
+    if len(uses) == 1:
+        return next(iter(uses))
+    return max(use if isinstance(use, _Use) else _Use.SCATTERED for use in uses)
+
+
+def _may_join(node: Node, homes: dict[Fusion, Use], readers: Mapping[Node, Sized]) -> bool:
+    if isinstance(node.op, View | Dequantise):
+        return True
+    if is_free(node):
+        return _Use.FROM_MEMORY not in homes.values()
+    (kernel, use), *others = homes.items()
+    if others or use is _Use.FROM_MEMORY:
+        return False
+    if is_rounding(node):
+        return all(map(is_relabelling, kernel.members))
+    if use is _Use.REPEATED:
+        return kernel.anchor is None and _is_row_statistic(node, kernel.root)
+    if isinstance(node.op, Heavy | Reduce):
+        return isinstance(use, tuple) and kernel.anchor is None and not kernel.reduces_rows
+    # Rows are read more than once, so what can be an epilogue of the kernel before is left to it.
+    is_of_stored = all(readers.get(operand) for operand in node.inputs)
+    return not (kernel.reduces_rows and _is_epilogue(node)) or is_of_stored
+
+
+def _join(kernel: Fusion, node: Node, use: Use) -> None:
+    kernel.members.append(node)
+    if use is _Use.REPEATED and not isinstance(node.op, View | Dequantise) and not is_free(node):
+        kernel.reduces_rows = True
+    elif isinstance(node.op, Heavy | Reduce):
+        kernel.anchor = node
+
+
+def _is_row_statistic(node: Node, root: Node) -> bool:
+    """Whether it is elementwise on a reduction of rows that are, together, as large as `root`."""
+    node = _origin(node)
+    if not isinstance(node.op, Reduce):
+        return False
+    is_trailing = set(node.shape[node.op.axes[0] :]) == {1}
+    return is_trailing and node.inputs[0].size == root.size
+
+
+def _is_epilogue(node: Node) -> bool:
+    """Whether it is elementwise on a heavy operation, and needs no statistic of that."""
+    smaller: list[Node] = []
+    while isinstance(node.op, Map):
+        smaller += [operand for operand in node.inputs if operand.shape != node.shape]
+        node = max(node.inputs, key=lambda operand: (operand.nominal_size, operand.depth))
+    return isinstance(node.op, Heavy) and node not in in_order(smaller)
+
+
+def _origin(node: Node) -> Node:
+    """The last operation before it that is not elementwise."""
+    while isinstance(node.op, Map):
+        node = max(node.inputs, key=lambda operand: operand.depth)
+    return node
+
+
+def _use_of_operand(node: Node, position: int, use: Use) -> Use:
+    operand = node.inputs[position]
+    if isinstance(node.op, Heavy | Take | Scan | Dequantise):
+        return _Use.FROM_MEMORY
+    if isinstance(node.op, Reduce):
+        return _Use.SCATTERED
+    if isinstance(node.op, Map) and operand.size == node.size:
+        return use
+    if isinstance(node.op, Transpose) and isinstance(use, tuple):
+        return permuted(use, inverse(node.op.order))
+    least = _Use.REPEATED if isinstance(node.op, Map | Broadcast) else _Use.SCATTERED
+    assert isinstance(node.op, Map | View | Concat)
+    return max(use, least) if isinstance(use, _Use) else least

@@ -1,0 +1,1 @@
+"""Models that cannot be compiled whole, for either reader."""

@@ -1,0 +1,1 @@
+"""Rewrites of a graph, and the analyses that they rest on."""
