@@ -37,10 +37,10 @@ from .ir.ranges import SubRange as SubRange
 from .ir.ranges import sub_ranges as sub_ranges
 from .ir.staging import Lowering as Lowering
 from .ir.staging import Staged as Staged
+from .ir.staging import packed_origins as packed_origins
 from .ir.staging import stage as stage
 from .link.assembly import Assembly as Assembly
 from .link.assembly import Layout as Layout
-from .link.assembly import Leader as Leader
 from .link.table import call_table as call_table
 from .link.table import in_c as in_c
 from .measure.backend import WEIGHTS as WEIGHTS

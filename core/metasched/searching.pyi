@@ -1,6 +1,7 @@
 from .cost.model import CostModel as CostModel
 from .driver.picks import Pick as Pick
 from .driver.picks import best_kernel as best_kernel
+from .driver.records import Records as Records
 from .driver.remote_worker import RemoteWorker as RemoteWorker
 from .driver.session import Session as Session
 from .driver.session import open_session as open_session
@@ -31,6 +32,7 @@ from .measure.measurer import Verdict as Verdict
 from .measure.reference import Case as Case
 from .measure.timing import Timer as Timer
 from .measure.timing import calls_for as calls_for
+from .search.lineage import nearest_moves as nearest_moves
 from .search.proposer import SCHEDULING as SCHEDULING
 from .search.proposer import Proposer as Proposer
 from .search.sharing import estimated_cost as estimated_cost

@@ -19,6 +19,7 @@ _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
 address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+"""Of what a capsule holds, given the capsule and its name."""
 
 
 def as_array(value: Any) -> Array:

@@ -10,7 +10,6 @@ from importlib import metadata
 from operator import methodcaller
 from pathlib import Path
 
-from metasched.driver.layouts import agreeing_kernels
 from metasched.driver.picks import Pick, picks
 from metasched.driver.records import Records
 from metasched.driver.session import Session
@@ -67,7 +66,8 @@ def export(
     kernels = [next(option) for option in options]
     if output is None and session.program.has_one_call:
         return _summary(session, kernels, None, warnings)
-    for n, kernel in agreeing_kernels(session, records, kernels, measurer, warnings).items():
+    replacements = session.assembly.replacements(session, records, kernels, measurer, warnings)
+    for n, kernel in replacements.items():
         options[n], kernels[n] = itertools.chain([kernels[n]], options[n]), kernel
 
     while isinstance(linked := _link(session, kernels, measurer, timing_s, warnings), Failure):

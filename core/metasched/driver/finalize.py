@@ -24,7 +24,6 @@ class Finalizer:
         self._session = session
         self._measurer = measurer
         self._final = Final(session.program, measurer, time)
-        self._followers = list(session.assembly.leaders())
 
     def duration(self, search: Search) -> float:
         """How long `finalize` will take, on the generous side."""
@@ -34,7 +33,6 @@ class Finalizer:
         seconds += session.assembly.duration(latency, TIMING_SECONDS, final.finalists)
 
         compiles = [session.bench.compile_seconds(t.task.workload) for t in search.tasks]
-        seconds += 2 * sum(compiles[n] for n in self._followers)
         # The machine that holds a cluster's final has built few of the finalists.
         if executor.is_remote or not session.program.has_one_call:
             for task, each in zip(search.tasks, compiles, strict=True):

@@ -24,6 +24,8 @@ FOREIGN = Failure("rejected", "it brings in outside code, which this space's rul
 
 @dataclass(frozen=True)
 class Records:
+    """What the store and the search know of one task."""
+
     best: Sequence[Trial] = ()
     """The fastest first, each with its ranked latency."""
     history: Callable[[], Sequence[Trial]] = list

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any
 
 from metasched.ir.calls import Entry
 from metasched.ir.program import Program
@@ -26,18 +26,6 @@ class Layout:
     """Those that the entries need besides their code, such as packed weights."""
     labels: Sequence[str] = ()
     """For people: what each of a verdict's latencies is for."""
-
-
-@dataclass(frozen=True)
-class Leader:
-    """A task whose packing of some weights another task has to follow."""
-
-    FAR_SMALLER: ClassVar[int] = 4
-    """What is this many times smaller than a weight need not be shared."""
-
-    task: int
-    shared: dict[int, int]
-    """For each weight that they share: its position among the follower's constants, and here."""
 
 
 class Assembly(ABC):
@@ -79,8 +67,18 @@ class Assembly(ABC):
     def duration(self, latency: float, seconds: float, finalists: int) -> float:
         """How long it takes to link and check, on the generous side, if one run takes `latency`."""
 
-    def leaders(self) -> Mapping[int, Leader]:
-        """For each task that has one."""
+    def replacements(
+        self,
+        session: Any,
+        records: Sequence[Any],
+        picks: Sequence[Any],
+        measurer: Measurer | None,
+        warnings: list[str],
+    ) -> Mapping[int, Any]:
+        """Another `Pick` for each task whose own does not suit the others'.
+
+        It gets the `Session`, and each task's `Records` and `Pick`.
+        """
         return {}
 
     def further_files(self) -> Mapping[str, bytes]:

@@ -55,7 +55,6 @@ def test_tma_feeds_every_type_in_every_layout(left, right, dtypes, pinned):
         ({"n": 49}, HALVES, {"load_box"}),
         ({}, BYTES, {"load_box", "store_box"}),  # The threads transpose the right one.
     ],
-    ids=str,
 )
 def test_threads_copy_what_is_no_aligned_window(sizes, dtypes, expected):
     program = on_hopper(product("ik", "kj", dtypes, **sizes))

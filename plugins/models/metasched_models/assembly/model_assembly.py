@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +13,6 @@ from metasched.backends import (
     Assembly,
     Built,
     Layout,
-    Leader,
     Program,
     Signature,
     files_in,
@@ -26,6 +25,9 @@ from metasched.searching import (
     Failure,
     Limits,
     Measurer,
+    Pick,
+    Records,
+    Session,
     Verdict,
     all_or_failure,
 )
@@ -34,7 +36,8 @@ from metasched.sizes import value_of
 from ..check import linked, probes
 from ..variants import ModelData, Variant
 from . import stepwise
-from .weights import WeightFiles, leaders_of, pack_weights
+from .layouts import agreeing_kernels, leaders_of
+from .weights import WeightFiles, pack_weights
 
 T = TypeVar("T")
 
@@ -98,12 +101,20 @@ class ModelAssembly(Assembly):
         return failed or [n for n, error in enumerate(errors) if error > max(errors) / 2]
 
     def duration(self, latency: float, seconds: float, finalists: int) -> float:
-        compiling = sum(map(self.bench.compile_seconds, self.workloads))
+        followers = [self.workloads[n] for n in self._followers]
+        compiling = sum(map(self.bench.compile_seconds, [*self.workloads, *2 * followers]))
         copying = (5 + finalists) * self._model.weight_bytes / _PACKED_BYTES_A_SECOND
         return 2 + compiling + copying + seconds + 10 * latency
 
-    def leaders(self) -> Mapping[int, Leader]:
-        return leaders_of(self._model, self.workloads)
+    def replacements(
+        self,
+        session: Session,
+        records: Sequence[Records],
+        picks: Sequence[Pick],
+        measurer: Measurer | None,
+        warnings: list[str],
+    ) -> Mapping[int, Pick]:
+        return agreeing_kernels(self._model, session, records, picks, measurer, warnings)
 
     def further_files(self) -> Mapping[str, bytes]:
         model, arguments = self._model, self._model.shipped[0].signature.state
@@ -152,6 +163,10 @@ class ModelAssembly(Assembly):
             for tensor in self.workloads[call.task].tensors
         )
         return dataclasses.replace(variant.signature, requirements=variant.requirements + needs)
+
+    @cached_property
+    def _followers(self) -> list[int]:
+        return list(leaders_of(self._model, self.workloads))
 
     @property
     def _weights(self) -> WeightFiles:

@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from metasched import Array, Workload
-from metasched.backends import ALIGNMENT, Builder, Built, Entry, Leader, Signature
+from metasched import Array
+from metasched.backends import ALIGNMENT, Builder, Built, Entry, Signature
 from metasched.searching import Bench
 
 from ..variants import Call, ModelData, Variant
@@ -89,22 +89,3 @@ def _append(file: BinaryIO, array: Array, offsets: dict[str, tuple[int, int]]) -
         file.write(content)
         file.write(bytes(padded(array.nbytes or 1) - array.nbytes))
     return offsets[digest][0]
-
-
-def leaders_of(model: ModelData, workloads: Sequence[Workload]) -> dict[int, Leader]:
-    """For each task with a main weight that a larger task uses for another shape: the largest."""
-    users: dict[str, dict[int, tuple[int, int]]] = {}
-    for number, variant in enumerate(model.shipped):
-        for call in variant.calls:
-            operands = call.tensors(workloads[call.task].arguments)
-            weights = [(name, a.nbytes) for name, a in operands if a.kind == "constant"]
-            for position, (name, nbytes) in enumerate(weights):
-                if Leader.FAR_SMALLER * nbytes > max(each for _, each in weights):
-                    users.setdefault(name, {}).setdefault(number, (call.task, position))
-    leaders: dict[int, Leader] = {}
-    for uses in users.values():
-        leader, there = max(uses.values(), key=lambda use: workloads[use[0]].flops)
-        for task, here in uses.values():
-            if task != leader and leaders.setdefault(task, Leader(leader, {})).task == leader:
-                leaders[task].shared[here] = there
-    return leaders

@@ -6,29 +6,43 @@ packing: the one with the most work keeps its kernel, and the others follow.
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
-from metasched.driver.picks import Pick
-from metasched.driver.records import Records
-from metasched.driver.session import Session
-from metasched.ir.staging import packed_origins
-from metasched.ir.workload import Workload
-from metasched.language.sampler import Recipe
-from metasched.language.trial import Candidate, Failure, Trial
-from metasched.link.assembly import Leader
-from metasched.measure.bench import COMPILING
-from metasched.measure.builder import Builder
-from metasched.measure.measurer import Measurer
-from metasched.search.lineage import nearest_moves
-from metasched.search.proposer import Proposer
-from metasched.workers.deadline import Deadline
+from metasched import Workload
+from metasched.backends import Builder, packed_origins
+from metasched.searching import (
+    COMPILING,
+    Candidate,
+    Deadline,
+    Failure,
+    Measurer,
+    Pick,
+    Proposer,
+    Recipe,
+    Records,
+    Session,
+    Trial,
+    nearest_moves,
+)
+
+from ..variants import ModelData
 
 _RECORDS = 64
 _CLOSE = 2
 _NEIGHBOURS = 4
 _RACE_SECONDS = 0.02
+_FAR_SMALLER = 4
+"""What is this many times smaller than a task's largest weight may be stored for each shape."""
+
+
+class Leader(NamedTuple):
+    task: int
+    shared: dict[int, int]
+    """For each weight that they share: its position among the follower's constants, and here."""
 
 
 def agreeing_kernels(
+    model: ModelData,
     session: Session,
     records: Sequence[Records],
     kernels: Sequence[Pick],
@@ -53,8 +67,7 @@ def agreeing_kernels(
         study.add_loser(Trial(kernel.candidate, outcome))
         return None if isinstance(outcome, Failure) else Pick("records", kernel.candidate, outcome)
 
-    for task, followed in session.assembly.leaders().items():
-        leader, shared = followed.task, followed.shared
+    for task, (leader, shared) in leaders_of(model, workloads).items():
         wanted, name = layout(leader, shared.values(), kernels[leader]), workloads[task].name
         own = partial(layout, task, shared.keys())
         if isinstance(wanted, Failure) or own(kernels[task]) == wanted:
@@ -71,6 +84,25 @@ def agreeing_kernels(
                 "does. To measure one that does, tune the shapes together."
             )
     return changes
+
+
+def leaders_of(model: ModelData, workloads: Sequence[Workload]) -> dict[int, Leader]:
+    """For each task with a main weight that a larger task uses for another shape: the largest."""
+    users: dict[str, dict[int, tuple[int, int]]] = {}
+    for number, variant in enumerate(model.shipped):
+        for call in variant.calls:
+            operands = call.tensors(workloads[call.task].arguments)
+            weights = [(name, a.nbytes) for name, a in operands if a.kind == "constant"]
+            for position, (name, nbytes) in enumerate(weights):
+                if _FAR_SMALLER * nbytes > max(each for _, each in weights):
+                    users.setdefault(name, {}).setdefault(number, (call.task, position))
+    leaders: dict[int, Leader] = {}
+    for uses in users.values():
+        leader, there = max(uses.values(), key=lambda use: workloads[use[0]].flops)
+        for task, here in uses.values():
+            if task != leader and leaders.setdefault(task, Leader(leader, {})).task == leader:
+                leaders[task].shared[here] = there
+    return leaders
 
 
 def _alternatives(
@@ -122,10 +154,6 @@ def _packed_shapes(
     sizes = [constant.nbytes for constant in staged.signature.constants]
     packed = list(zip(staged.signature.packed, packed_origins(staged), strict=True))
     return [
-        [
-            x.shape
-            for x, origins in packed
-            if n in origins and Leader.FAR_SMALLER * x.nbytes > sizes[n]
-        ]
+        [x.shape for x, origins in packed if n in origins and _FAR_SMALLER * x.nbytes > sizes[n]]
         for n in weights
     ]
