@@ -10,7 +10,6 @@ from tvm.script import tirx as T
 import metasched
 from faulty_rules import Sabotage, space_of
 from metasched import testing
-from metasched.ir.staging import stage
 from metasched.language.trial import UNTUNED
 from metasched.measure import interchange, reference
 from metasched.measure.builder import Builder, bind
@@ -197,7 +196,7 @@ def test_the_faster_reference_agrees_to_the_bit(spec, builder, tmp_path, monkeyp
     for name, func in (("plain", workload.func), ("faster", faster)):
         rng = np.random.default_rng(0)
         values = [rng.standard_normal(a.shape, np.float32) for a in workload.arguments]
-        built = builder.write(stage(workload, func), tmp_path / name)
+        built = builder.compile(workload, func, tmp_path / name)
         run, arguments = bind(builder.open(built), built.signature, values)
         run(*arguments)
         results.append(values[-1])
