@@ -2,7 +2,8 @@
 
     python benchmarks/fusion.py [CASE...] [--time 60] [--keep DIR]
 
-Each is built with no tuning, and tuned from an empty store. A case named `attention-512` or
+Each is built with no tuning, and tuned from an empty store. Its formula in PyTorch also goes
+through metasched's back end for `torch.compile`, with no options. A case named `attention-512` or
 `causal-512` has 12 heads of that length.
 """
 
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import metasched
 import own_operators
@@ -47,16 +49,20 @@ def measure(name: str, seconds: float, folder: Path) -> dict[str, float]:
         given = (arrays[argument.name] for argument in kernel.inputs)
         contenders.append((job_name, partial(kernel, *given, out=metasched.empty(output.shape))))
     values = list(arrays.values())
+    if not length:
+        function = torch.compile(FORMULAS[name], backend="metasched", options={"fallback": False})
+        contenders.append(("function", partial(function, *map(torch.from_numpy, values))))
+    own = len(contenders)
     if length:
         contenders += attention_peers(values, is_causal=kind == "causal")
     else:
         contenders += torch_peers(name, values) + halide_peers(name, values, output.shape)
-    expected = np.asarray(contenders[2][1]()).copy()
+    expected = np.asarray(contenders[own][1]()).copy()
     for contender, run in contenders:
         error = np.abs(np.asarray(run()).reshape(expected.shape) - expected).max()
         if not error <= TOLERANCE * np.abs(expected).max():
             sys.exit(f"{name}: {contender} is wrong by {error:.1e}")
-    latencies = timing.race([run for _, run in contenders], 5, own=2)
+    latencies = timing.race([run for _, run in contenders], 5, own=own)
     found: dict[str, float] = {}
     for (contender, _), latency in zip(contenders, latencies, strict=True):
         found[contender] = min(latency, found.get(contender, latency))
@@ -70,19 +76,20 @@ def main() -> None:
     parser.add_argument("--time", type=float, default=60, help="seconds of tuning; 0 only builds")
     parser.add_argument("--keep", type=Path, help="artifacts already here are only raced again")
     options, ratios, short = parser.parse_args(), {}, []
-    print("| operator | build (ms) | tune (ms) | peers (ms) | ratio |\n|---|--:|--:|---|--:|")
+    print("| operator | build (ms) | tune | from PyTorch | peers | ratio |")
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or names:
             folder = (options.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
             peers = measure(name, options.time, folder)
             built, tuned = peers.pop("build"), peers.pop("tune")
+            function = peers.pop("function", np.nan)
             listed = ", ".join(f"{peer} {1e3 * latency:.3g}" for peer, latency in peers.items())
             if peers.pop("Halide", np.inf) < HALIDE * tuned:
                 short.append(f"{name} against Halide")
             ratios[name] = min(peers.values()) / tuned
             short += [name] * (ratios[name] < (LEAST if name in FORMULAS else ATTENTION))
-            times = f"{1e3 * built:.3g} | {1e3 * tuned:.3g} | {listed}"
+            times = f"{1e3 * built:.3g} | {1e3 * tuned:.3g} | {1e3 * function:.3g} | {listed}"
             print(f"| {name} | {times} | {ratios[name]:.2f} |", flush=True)
     if own := [ratios[name] for name in FORMULAS if name in ratios]:
         print(f"Geometric mean of {len(own)}: {(mean := statistics.geometric_mean(own)):.2f}")

@@ -37,7 +37,6 @@ def main() -> None:
     print("| | trials/s |\n|---|--:|")
     for name, case in CASES.items():
         print(f"| {name} | {rate(*case):.1f} |", flush=True)
-    print("\ngoal: twice the rate of release 0.1 on the same machine")
 
 
 if __name__ == "__main__":

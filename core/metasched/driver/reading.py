@@ -38,16 +38,20 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
             extends_caches=backend.extends_caches,
         )
 
-    for each in registry.all("reader").values():
-        if isinstance(each, ModelReader) and each.accepts_object(workload):
-            if names:
-                raise UsageError("constants are for operators. A model's weights are constant.")
-            return each.read_object(workload, for_model())
-    if options.example_inputs is not None:
-        raise UsageError("example_inputs is for a module in memory. Give sample_inputs by name.")
     if isinstance(workload, os.PathLike):
         workload = os.fspath(workload)
     reader = _reader(workload, registry) if isinstance(workload, str) else None
+    has_example = samples is not None or options.example_inputs is not None
+    model = reader.model_of(str(workload)) if reader and has_example else workload
+    for each in registry.all("reader").values():
+        if isinstance(each, ModelReader) and each.accepts_object(model):
+            if names:
+                raise UsageError("constants are for operators. A model's weights are constant.")
+            return each.read_object(model, for_model())
+    if options.example_inputs is not None:
+        raise UsageError(
+            "example_inputs is for a PyTorch module or function. Give sample_inputs by name."
+        )
     if isinstance(reader, ModelReader) and not names:
         _log.info("reading %s", workload)
         return reader.read_model(str(workload), for_model())

@@ -37,7 +37,7 @@ class Settings(TypedDict, total=False):
     sample_inputs: PathLike | Mapping[str, Array] | None
     """What to check a model on: arrays by name, or an .npz file of them."""
     example_inputs: Any
-    """For a module in memory: the arguments of one call, as a tuple or by name."""
+    """For a PyTorch module or function: the arguments of one call, as a tuple or by name."""
     fallback: bool
     """Whether what cannot be compiled may run in the model's own framework. By default it may."""
     precision: Precision

@@ -32,6 +32,10 @@ class Reader(ABC):
     def read(self, spec: str, constants: tuple[str, ...]) -> Program:
         """The program, with the named inputs constant. Raises `UsageError`."""
 
+    def model_of(self, spec: str) -> object:
+        """Where `spec` can name a model in memory: that, for a `ModelReader`. Otherwise None."""
+        return None
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -48,7 +52,7 @@ class ModelOptions:
     fallback: bool = False
     """Whether nodes that cannot be compiled may run in the model's own framework."""
     example_inputs: Any = None
-    """For a module in memory: the arguments of one call."""
+    """For a PyTorch module or function: the arguments of one call."""
     weights: Weights | None = None
     """What the float weights of matmuls are rounded to. With None, they stay as they are."""
     multiplies_halves: bool = False

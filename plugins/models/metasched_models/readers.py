@@ -1,6 +1,8 @@
 """The readers. ONNX and PyTorch are imported only once such a file is to be read."""
 
 import dataclasses
+import functools
+import inspect
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -52,7 +54,8 @@ class TorchReader(ModelReader):
 
     def accepts_object(self, model: object) -> bool:
         torch = sys.modules.get("torch")
-        return bool(torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram))
+        is_module = torch and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+        return bool(is_module or (torch and _needs_arguments(model)))
 
     def read_object(self, model: Any, options: ModelOptions) -> Program:
         from .torch.reading import is_traced, read_object, read_traced
@@ -60,6 +63,17 @@ class TorchReader(ModelReader):
         if is_traced(model):
             return read_traced(model, options)
         return _giving_tensors(read_object(model, options))
+
+
+def _needs_arguments(function: object) -> bool:
+    """One that needs none makes an operator's TE tensors."""
+    if not (inspect.isroutine(function) or isinstance(function, functools.partial)):
+        return False
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):  # PyTorch's built-in functions have no signature.
+        return True
+    return False
 
 
 def _giving_tensors(program: Program) -> Program:

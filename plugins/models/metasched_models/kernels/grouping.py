@@ -1,59 +1,123 @@
-"""Joining the kernels of an attention or of a gated MLP, so that the search can fuse them."""
+"""Joining kernels that a large, cheap tensor lies between, so that the search can fuse them.
 
-from collections import Counter
+A group starts where all pairs of two operands are combined, as for attention's scores or the
+distances between points. It takes in every kernel that reads those, and ends with the first tensor
+that is all that is left of them. Products of the same input are joined too, as in a gated MLP.
+"""
+
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from ..graph.nodes import Dequantise, Map, MatMul, Node, Reduce, is_fixed
+from ..graph.nodes import Dequantise, Map, MatMul, Node, Reduce, Reshape, Scan, Take, nominal
+from ..passes.rounding import holds_rounding
 from .fusion import Fusion, stored
 
 _FEW_ROWS = 4
+_GROWTH = 8
+"""A tensor of pairs is this many times as large as what it is made of."""
+_CHEAP_DEPTH = 256
+"""A product with longer sums runs at the peak by itself."""
+_MOST_KERNELS = 12
 
 
 def group(kernels: Sequence[Fusion], outputs: Collection[Node]) -> list[Fusion]:
-    readers = Counter(stored(x) for kernel in kernels for x in _operands(kernel))
-    private = {k.root: k for k in kernels if readers[k.root] == 1 and k.root not in outputs}
-    joined: dict[Fusion, Fusion] = {}
-    absorbed: set[Fusion] = set()
-    for kernel in filter(_is_float_product, kernels):
-        earlier = _before_attention(kernel, private) or _gate(kernel, private)
-        if earlier and not any(each in joined for each in earlier):
-            parts = [*earlier, kernel]
-            members = dict.fromkeys(x for part in parts for x in reversed(part.members))
-            joined[kernel] = Fusion(kernel.root, list(members)[::-1], kernel.anchor, parts=parts)
-            absorbed.update(earlier)
-    return [joined.get(kernel, kernel) for kernel in kernels if kernel not in absorbed]
+    flow, joined = _Flow(kernels, outputs), dict[Fusion, Fusion | None]()
+    for kernel in kernels:
+        parts = flow.from_pairs(kernel) or flow.with_sibling(kernel)
+        if parts and joined.keys().isdisjoint(parts):
+            joined |= dict.fromkeys(parts) | {parts[-1]: _joined(parts)}
+    return list(filter(None, (joined.get(kernel, kernel) for kernel in kernels)))
 
 
-def _before_attention(product: Fusion, private: dict[Node, Fusion]) -> list[Fusion]:
-    """The scores and the softmax, if `product` is by their weights."""
-    assert product.anchor is not None
-    weights = product.anchor.inputs[0]
-    softmax = private.get(weights)
-    if softmax is None or not softmax.reduces_rows or _has_few_rows(weights):
+class _Flow:
+    """Which kernels read the result of each."""
+
+    def __init__(self, kernels: Sequence[Fusion], outputs: Collection[Node]) -> None:
+        self._outputs = set(outputs)
+        self._positions = {kernel: n for n, kernel in enumerate(kernels)}
+        self._readers: defaultdict[Node, set[Fusion]] = defaultdict(set)
+        for kernel in kernels:
+            for operand in _operands(kernel):
+                self._readers[stored(operand)].add(kernel)
+
+    def from_pairs(self, first: Fusion) -> list[Fusion]:
+        """The group that starts there, if any does."""
+        if not _makes_pairs(first):
+            return []
+        parts, pairs, waiting = [first], {first.root}, set[Fusion]()
+        while len(parts) < _MOST_KERNELS and self._may_stay_inside(parts[-1].root):
+            waiting |= self._readers[parts[-1].root]
+            waiting.remove(kernel := min(waiting, key=self._positions.__getitem__))
+            reads_pairs = not pairs.isdisjoint(map(stored, _operands(kernel)))
+            if not _may_follow(kernel, parts) or (_is_product(kernel) and not reads_pairs):
+                break
+            parts.append(kernel)
+            if reads_pairs and _keeps_pairs(kernel, first):
+                pairs.add(kernel.root)
+            elif not waiting:
+                return parts
         return []
-    reductions = [x.op for x in softmax.members if isinstance(x.op, Reduce)]
-    last = (weights.rank - 1,)
-    is_plain = weights.op == Map("div") or is_fixed(weights.shape)  # Else it has no online form.
-    if reductions != [Reduce("sum", last), Reduce("peak", last)] or not is_plain:
-        return []
-    sources = (private.get(x) for x in _operands(softmax) if x.shape == weights.shape)
-    scores = next((x for x in sources if x and _is_float_product(x)), None)
-    return [scores, softmax] if scores else []
+
+    def with_sibling(self, first: Fusion) -> list[Fusion]:
+        """It and another product of the same input, whose epilogue alone reads it."""
+        if not _is_product(first) or not self._may_stay_inside(first.root):
+            return []
+        other, *more = self._readers[first.root]
+        if more or not _is_product(other) or not _may_follow(other, [first]):
+            return []
+        assert first.anchor and other.anchor
+        is_sibling = first.anchor.inputs[0] is other.anchor.inputs[0]
+        is_alike = first.root.shape == other.root.shape and not _has_few_rows(first.root)
+        return [first, other] if is_sibling and is_alike else []
+
+    def _may_stay_inside(self, root: Node) -> bool:
+        is_wanted = root in self._outputs or not self._readers[root] or holds_rounding(root)
+        return root.dtype == "float32" and not is_wanted
 
 
-def _gate(product: Fusion, private: dict[Node, Fusion]) -> list[Fusion]:
-    """Another product of the same input, which the epilogue of `product` reads."""
-    assert product.anchor is not None
-    for operand in _operands(product):
-        other = private.get(operand)
-        if other and other.anchor and _is_float_product(other):
-            is_sibling = other.anchor.inputs[0] is product.anchor.inputs[0]
-            if is_sibling and operand.shape == product.root.shape and not _has_few_rows(operand):
-                return [other]
-    return []
+def _makes_pairs(kernel: Fusion) -> bool:
+    if kernel.anchor and _is_product(kernel):
+        left, right = kernel.anchor.inputs
+        is_cheap = nominal(left.shape[-1]) <= _CHEAP_DEPTH and not _has_few_rows(kernel.anchor)
+        has_weights = left.is_parameter or right.is_parameter
+        return is_cheap and (not has_weights or _has_grown(kernel.root, kernel))
+    maps = (x for x in kernel.members if isinstance(x.op, Map))
+    is_outer = any(all(y.nominal_size < x.nominal_size for y in x.inputs) for x in maps)
+    return is_outer and _is_plain(kernel) and _has_grown(kernel.root, kernel)
 
 
-def _is_float_product(kernel: Fusion) -> bool:
+def _keeps_pairs(kernel: Fusion, first: Fusion) -> bool:
+    """Whether its result still has an element for each of the pairs that it reads."""
+    if _is_product(kernel):
+        return False
+    return kernel.root.nominal_size >= first.root.nominal_size or _has_grown(kernel.root, first)
+
+
+def _has_grown(result: Node, first: Fusion) -> bool:
+    return all(result.nominal_size >= _GROWTH * x.nominal_size for x in _operands(first))
+
+
+def _may_follow(kernel: Fusion, earlier: Sequence[Fusion]) -> bool:
+    """Whether it reads their results by plain indices."""
+    roots = {each.root for each in earlier}
+    inner = (x for x in _operands(kernel) if stored(x) in roots)
+    is_in_shape = all(_long_extents(x) == _long_extents(stored(x)) for x in inner)
+    return is_in_shape and (_is_plain(kernel) or _is_product(kernel))
+
+
+def _long_extents(x: Node) -> list[object]:
+    return [extent for extent in x.shape if extent != 1]
+
+
+def _is_plain(kernel: Fusion) -> bool:
+    """Whether it holds nothing heavier than a reduction, and looks nothing up."""
+    is_light = kernel.anchor is None or isinstance(kernel.anchor.op, Reduce)
+    is_direct = not any(isinstance(x.op, Take | Scan) for x in kernel.members)
+    return is_light and is_direct and kernel.root.dtype == "float32"
+
+
+def _is_product(kernel: Fusion) -> bool:
+    """Of float32 matrices."""
     anchor = kernel.anchor
     if anchor is None or not isinstance(anchor.op, MatMul):
         return False
@@ -63,8 +127,17 @@ def _is_float_product(kernel: Fusion) -> bool:
 
 def _has_few_rows(matrix: Node) -> bool:
     """As in a step of a decoder. Then nothing is used twice, and tiles have nothing to gain."""
-    rows = matrix.shape[-2]
+    rows = matrix.shape[-2] if matrix.rank > 1 else 1
     return isinstance(rows, int) and rows < _FEW_ROWS
+
+
+def _joined(parts: Sequence[Fusion]) -> Fusion:
+    roots, members = {part.root for part in parts}, list[Node]()
+    for part in parts:
+        members += (x for x in _operands(part) if isinstance(x.op, Reshape) and stored(x) in roots)
+        members += reversed(part.members)
+    last = parts[-1]
+    return Fusion(last.root, list(dict.fromkeys(members))[::-1], last.anchor, parts=parts)
 
 
 def _operands(kernel: Fusion) -> list[Node]:

@@ -31,6 +31,7 @@ from ..graph.nodes import (
     Pad,
     Pool,
     Reduce,
+    Reshape,
     Shape,
     Slice,
     Take,
@@ -45,6 +46,8 @@ from .fusion import Fusion, is_free
 from .sums import reduction
 
 _LARGEST_EXPRESSION = 96
+_OVERLAP = 1.5
+"""Slices that together are this many times their source are a stencil's windows."""
 _ARITHMETIC = tuple(map(Map, ("add", "sub", "mul", "div", "mod", "remainder")))
 
 
@@ -64,7 +67,10 @@ def to_workload(kernel: Fusion, name: str, storage: Storage) -> tuple[Workload, 
         if quantised.has_reduced_range(node):
             operands[1] = _in_reduced_range(operands[1], node.inputs[1].shape)
         is_tied = isinstance(node.op, MatMul) and is_in_panels(node.inputs[1], storage)
-        element = (_in_whole_panels if is_tied else _element)(node, operands, sizes)
+        if is_tied:
+            element = _in_whole_panels(node, operands, sizes)
+        else:
+            element = _element(node, operands, sizes, is_grouped=bool(kernel.parts))
         is_inner_stage = node in staged and node is not kernel.root
         elements[node] = _stage(node, element, sizes) if is_inner_stage else element
     result = _stage(kernel.root, elements[kernel.root], sizes).tensor
@@ -94,7 +100,7 @@ def structure_of(kernel: Fusion, storage: Storage) -> tuple[object, list[Node]]:
         return kind, x.shape, x.dtype, *map(numbers.get, x.inputs)
 
     stages = sorted(map(numbers.__getitem__, _stages(kernel)))
-    structure = *map(operand, outside), *map(member, members), *stages
+    structure = *map(operand, outside), *map(member, members), *stages, bool(kernel.parts)
     return structure, [x for x in outside if x not in literals]
 
 
@@ -145,19 +151,23 @@ def _stages(kernel: Fusion) -> set[Node]:
         return set().union(*map(_stages, kernel.parts))
     staged = {kernel.root}
     users: defaultdict[Node, set[Node]] = defaultdict(set)  # The stages that evaluate each node.
+    windows: defaultdict[Node, set[Node]] = defaultdict(set)  # The slices through which it is read.
     for node in kernel.members:
+        is_stencil = sum(x.nominal_size for x in windows[node]) > _OVERLAP * node.nominal_size
         is_repeated = node.nominal_size < kernel.root.nominal_size and kernel.reduces_rows
         if isinstance(node.op, Pad):
             is_stage = any(isinstance(user.op, Heavy) for user in users[node])
         else:
             is_wanted = len(users[node]) > 1 or (is_repeated and users[node] - _small(kernel))
             is_own_kind = isinstance(node.op, View | Dequantise | Heavy | Reduce)
-            is_stage = bool(is_wanted) and not is_own_kind and not is_free(node)
+            is_stage = bool(is_wanted or is_stencil) and not is_own_kind and not is_free(node)
         if is_stage:
             staged.add(node)
         evaluates = {node} if node in staged or isinstance(node.op, Heavy | Reduce) else users[node]
         for operand in node.inputs:
             users[operand] |= evaluates
+            if isinstance(node.op, View):
+                windows[operand] |= {node} if isinstance(node.op, Slice) else windows[node]
     lengths: dict[Node, int] = {}
     for node in reversed(kernel.members):
         lengths[node] = 1 + sum(lengths.get(x, 1) for x in node.inputs if x not in staged)
@@ -179,7 +189,9 @@ def _stage(node: Node, element: Element, sizes: Variables) -> Stored:
     return stored(sizes.shape(node.shape), element, name)
 
 
-def _element(node: Node, operands: list[Element], sizes: Variables) -> Element:
+def _element(
+    node: Node, operands: list[Element], sizes: Variables, *, is_grouped: bool = False
+) -> Element:
     if isinstance(node.op, Generated):
         return _generated(node.op, node, sizes)
     x, source = operands[0], node.inputs[0].shape
@@ -189,6 +201,8 @@ def _element(node: Node, operands: list[Element], sizes: Variables) -> Element:
             return lambda i: scalars.evaluate(function, [read(i) for read in reads], node.dtype)
         case Broadcast():
             return _broadcast(x, node.inputs[0])
+        case Reshape():
+            return _with_other_units(x, source, node.shape)
         case Transpose(order):
             return lambda i: x([i[dim] for dim in inverse(order)])
         case Slice(starts, steps):
@@ -208,6 +222,7 @@ def _element(node: Node, operands: list[Element], sizes: Variables) -> Element:
                 tuple(source[axis] for axis in axes),
                 lambda i, k: x([k[axes.index(d)] if d in axes else i[d] for d in range(node.rank)]),
                 sizes,
+                is_grouped=is_grouped,
             )
         case MatMul():
             a, b = (_broadcast(*pair) for pair in zip(operands, node.inputs, strict=True))
@@ -249,6 +264,16 @@ def _generated(op: Extents | Iota, node: Node, sizes: Variables) -> Element:
 
 def _broadcast(x: Element, node: Node) -> Element:
     return lambda index: x([i if n != 1 else 0 for i, n in zip(index, node.shape, strict=True)])
+
+
+def _with_other_units(x: Element, source: Shape, shape: Shape) -> Element:
+    """A group's reshape, which only adds and drops extents of 1."""
+
+    def element(index: Index) -> Any:
+        long = (i for i, extent in zip(index, shape, strict=True) if extent != 1)
+        return x([0 if extent == 1 else next(long) for extent in source])
+
+    return element
 
 
 def _padded(pad: Pad, x: Element, source: Shape, node: Node, sizes: Variables) -> Element:

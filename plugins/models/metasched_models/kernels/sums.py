@@ -41,10 +41,18 @@ _PRODUCT = te.comm_reducer(lambda a, b: a * b, lambda dtype: tirx.const(1, dtype
 
 
 def reduction(
-    node: Node, reducer: Reducer, extents: Shape, term: Term, sizes: Variables
+    node: Node,
+    reducer: Reducer,
+    extents: Shape,
+    term: Term,
+    sizes: Variables,
+    *,
+    is_grouped: bool = False,
 ) -> Element:
+    """Short blocks would keep a group's sum from being fused with the pairs that it adds up."""
     name = reducer if isinstance(node.op, Reduce) else type(node.op).__name__.lower()
-    dtype, block = scalars.arithmetic_type(node.dtype), _block_length(node, extents)
+    dtype = scalars.arithmetic_type(node.dtype)
+    block = _ROW_BLOCK if is_grouped else _block_length(node, extents)
     is_drifting = reducer == "sum" and dtype == "float32"
     if is_drifting and not is_fixed(extents) and bounds(math.prod(extents))[1] > 2 * block:
         is_attention = isinstance(node.op, MatMul) or node.inputs[0].op == Map("exp")

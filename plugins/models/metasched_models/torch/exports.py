@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import inspect
 import logging
 import re
 import sys
@@ -26,10 +27,16 @@ _LEAST_TRACED = 2
 """Export assumes that an open size is at least this, though the program takes 0 and 1 as well."""
 
 
-def export(module: Any, example_inputs: Any) -> Any:
-    """Of a copy, since tracing may update the module's buffers."""
+def export(name: Path, module: Any, example_inputs: Any) -> Any:
+    """Of a copy, since tracing may update the module's buffers. It may be a plain function."""
     if example_inputs is None:
-        raise UsageError("a module needs example_inputs=(x, ...), the arguments of one call.")
+        raise UsageError(f"{name} needs example_inputs=(x, ...), the arguments of one call.")
+    if not isinstance(module, torch.nn.Module):
+        function, module = module, torch.nn.Module()
+        # Built-in functions have no signature for export to name the inputs by.
+        module.forward = (
+            (lambda *args: function(*args)) if inspect.isbuiltin(function) else function
+        )
     is_named = isinstance(example_inputs, Mapping)
     args = example_inputs if isinstance(example_inputs, tuple | list) else (example_inputs,)
     args, kwargs = ((), dict(example_inputs)) if is_named else (tuple(args), {})
@@ -38,7 +45,7 @@ def export(module: Any, example_inputs: Any) -> Any:
             return torch.export.export(*copy.deepcopy((module, args, kwargs)))
     except Exception as error:
         raise UsageError(
-            f"torch.export cannot trace {type(module).__name__}: {cause(error)}\n"
+            f"torch.export cannot trace {name}: {cause(error)}\n"
             'torch.compile(module, backend="metasched") takes any module.'
         ) from error
 

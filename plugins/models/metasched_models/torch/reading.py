@@ -25,14 +25,14 @@ def read_file(path: Path, options: ModelOptions) -> Program:
 
 
 def read_object(model: Any, options: ModelOptions) -> Program:
-    path = Path(type(model).__name__)
+    path = Path(getattr(model, "__name__", type(model).__name__))
     if isinstance(model, torch.export.ExportedProgram):
         with silenced():
             return _read(functional(path, copy.deepcopy(model)), options)
     example = options.example_inputs
     if example is None and options.samples is not None:
         example = {name: as_tensor(value) for name, value in options.samples.items()}
-    program = functional(path, export(model, example))
+    program = functional(path, export(path, model, example))
     return _read(program, dataclasses.replace(options, samples=options.samples or program.samples))
 
 

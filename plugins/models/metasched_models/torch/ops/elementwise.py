@@ -18,7 +18,8 @@ from .checking import after, refusing
 from .table import Operand, arithmetic_type, compact, converts, operand, typed
 
 _SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp log log1p sin sinh sqrt tan tanh"
-_LARGEST_UNROLLED_POWER = 4
+_UNROLLED_POWERS = range(-4, 13)
+"""Beyond these, the products round too much, or overflow before they are inverted."""
 
 add, sub, mul, div, where = (partial(apply, name) for name in ("add", "sub", "mul", "div", "where"))
 
@@ -167,7 +168,7 @@ def power(x: Operand, exponent: Operand, *, dtype: str) -> Any:
             return apply("sqrt", base) if exponent > 0 else div(1, apply("sqrt", base))
         if exponent >= 1 and not base.is_float:
             return _raised(base, int(exponent))
-        if abs(exponent) in range(1, _LARGEST_UNROLLED_POWER + 1) and base.is_float:
+        if exponent and exponent in _UNROLLED_POWERS and base.is_float:
             product = _raised(base, int(abs(exponent)))
             return product if exponent > 0 else div(1, product)
     raising = partial(apply, "pow") if base.is_float else _integer_power
