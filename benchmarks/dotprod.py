@@ -26,7 +26,7 @@ from metasched.rules import CpuTarget, Space
 from metasched_dotprod.instructions import INSTRUCTIONS, Instruction, runs_on
 from model_zoo import MODELS, Entry
 
-PEAK_SHARE, MODEL_GAIN, COSINE = 0.85, 1.48, 0.999
+PEAK_SHARE, MODEL_GAIN, COSINE = 0.85, 1.48, 0.999  # The gain is that of the paper's tensor cores.
 LARGE = {
     "hidden_size": 1024,
     "num_hidden_layers": 24,
