@@ -39,6 +39,9 @@ class Metadata(MetadataHookInterface):
 
 class Files(NativeLibrary):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if self.target_name == "sdist":  # A release must not point into the clone that made it.
+            self.metadata.core.optional_dependencies.pop("all", None)
+            return
         super().initialize(version, build_data)
         packages = [x for folder, _ in plugins(carried=True) for x in folder.glob("metasched_*")]
         files = {str(path): f"{CARRIED}/{path.name}" for path in (ROOT / "spaces", *packages)}
