@@ -1,6 +1,6 @@
 """Give metasched a tenth of the time that TVM's MetaSchedule takes, and race their winners.
 
-pip install '.[bench]' && python benchmarks/versus_stock.py --plot docs/versus-stock.svg
+pip install '.[bench]' && python benchmarks/versus_stock.py --plot versus-stock.svg
 """
 
 import argparse
