@@ -5,6 +5,9 @@ target: cpu
 requires: [conv, fastmath, fuse, inline, layout, reduce, tile, vectorize]
 rules:
   - use: fuse-stages
+  - use: tile-recurrence
+  - use: partition-scatter
+  - use: reduce-segments
   - use: skip-zeros
   - use: winograd
   - use: auto-inline

@@ -20,7 +20,6 @@ from .ir.calls import Bound as Bound
 from .ir.calls import Compiled as Compiled
 from .ir.calls import Entry as Entry
 from .ir.calls import Place as Place
-from .ir.calls import Repeat as Repeat
 from .ir.calls import Step as Step
 from .ir.exprs import is_barrier as is_barrier
 from .ir.limits import size_requirements as size_requirements

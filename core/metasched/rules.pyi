@@ -14,8 +14,14 @@ from .ir.exprs import evaluate as evaluate
 from .ir.exprs import find as find
 from .ir.exprs import is_call as is_call
 from .ir.exprs import substitute as substitute
+from .ir.indexed import Scatter as Scatter
+from .ir.indexed import Segments as Segments
+from .ir.indexed import reduce_segments as reduce_segments
+from .ir.indexed import scatter as scatter
 from .ir.open_sizes import OpenExtent as OpenExtent
 from .ir.open_sizes import rounded_up as rounded_up
+from .ir.recurrence import recurrence as recurrence
+from .ir.recurrence import steps_in as steps_in
 from .ir.target import CpuTarget as CpuTarget
 from .ir.target import GpuTarget as GpuTarget
 from .ir.target import Target as Target

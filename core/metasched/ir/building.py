@@ -13,11 +13,14 @@ from metasched.ir.workload import unique_name, written_buffers
 
 
 class Rewriter:
-    """Collects new buffers and blocks, and swaps them in for one block of `func`."""
+    """Collects new buffers and blocks, and swaps them in for one block of `func`.
 
-    def __init__(self, func: tirx.PrimFunc, block: s_tir.SBlock) -> None:
+    The blocks in `others` go as well.
+    """
+
+    def __init__(self, func: tirx.PrimFunc, block: s_tir.SBlock, *others: s_tir.SBlock) -> None:
         self._func = func
-        self._old = block
+        self._old = block, *others
         self._index_type = next((axis.var.ty for axis in block.iter_vars), ir.PrimType("int32"))
         self._names = {str(node.name_hint) for node in find(func.body, s_tir.SBlock)}
         self._buffers: list[ir.Var] = []
@@ -70,11 +73,10 @@ class Rewriter:
         """The new function. `renamed` swaps intermediate tensors for others in the other blocks."""
         root, renamed = self._func.body.block, renamed or {}
         nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
-        owners = [n for n, nest in enumerate(nests) if find(nest, s_tir.SBlock) == [self._old]]
-        if len(owners) != 1:
-            raise Reject("only a block that stands alone in its loop nest can be rewritten")
+        place, *others = (_position(block, nests) for block in self._old)
         nests = [substitute(nest, renamed) for nest in nests] if renamed else nests
-        nests[owners[0] : owners[0] + 1] = self._nests
+        swapped = {place: self._nests} | {n: [] for n in others}
+        nests = [new for n, nest in enumerate(nests) for new in swapped.get(n, [nest])]
         nests = _without_dead_stores(nests, set(self._func.params))
         used = set(find(nests, ir.Var))
         buffers = [buffer for buffer in (*root.alloc_buffers, *self._buffers) if buffer in used]
@@ -82,6 +84,14 @@ class Rewriter:
             [], [], [], root.name_hint, tirx.stmt_seq(*nests), None, buffers, [], root.annotations
         )
         return self._func.with_body(s_tir.SBlockRealize([], True, new_root))
+
+
+def _position(block: s_tir.SBlock, nests: Sequence[tirx.Stmt]) -> int:
+    own = find(block, s_tir.SBlock)
+    found = [n for n, nest in enumerate(nests) if find(nest, s_tir.SBlock) == own]
+    if len(found) != 1:
+        raise Reject("only a block that stands alone in its loop nest can be rewritten")
+    return found[0]
 
 
 def loop_nest(

@@ -39,17 +39,6 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Repeat:
-    """Makes a call a recurrence, such as an LSTM's. Its result is all the rounds' in a row."""
-
-    count: Extent
-    carried: int
-    """The operand that, after the first round, is the result of the round before."""
-    sliced: tuple[int, ...] = ()
-    """The operands that hold one tensor for each round, in a row."""
-
-
-@dataclass(frozen=True)
 class Place:
     """Where one operand of a `Step` lies."""
 
@@ -69,9 +58,7 @@ class Step:
     """In the order of its function's parameters. The operands of `bounds` are positions here."""
     bounds: tuple[Bound, ...] = ()
     sizes: Mapping[str, Extent] = field(default_factory=dict)
-    """For `bounds` and `repeat`: each of the kernel's open sizes, in terms of the entry's."""
-    repeat: Repeat | None = None
-    """Its operands are positions in `places`. The result is the last of those."""
+    """For `bounds`: each of the kernel's open sizes, in terms of the entry's."""
     when: Extent = 0
     """It is taken only in calls where this is 0 or more."""
 

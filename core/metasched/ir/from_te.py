@@ -1,6 +1,6 @@
 """From TE tensors to a function that computes just what they say."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -9,6 +9,7 @@ from tvm import ir, s_tir, te, tirx
 from metasched.ir import limits
 from metasched.ir.arithmetic import with_barriers, without_barriers
 from metasched.ir.exprs import accessed_regions, find, is_call
+from metasched.ir.externs import with_externs_opened
 
 _make_compute = tvm_ffi.get_global_func("te.ComputeOp")
 _make_extern = tvm_ffi.get_global_func("te.ExternOp")
@@ -16,30 +17,52 @@ _make_extern = tvm_ffi.get_global_func("te.ExternOp")
 
 def create_prim_func(arguments: Sequence[Any], name: str, sizes: Collection[str]) -> tirx.PrimFunc:
     """As TE's function of this name, but for its simplification of data. Open sizes are no data."""
-    rebuilt: dict[te.tensor.Operation, te.tensor.Operation] = {}
+    open_sizes = set(find([x.shape for x in arguments if isinstance(x, te.Tensor)], ir.Var))
+    open_sizes |= {x for x in arguments if isinstance(x, ir.Var) and x.name in sizes}
+
+    def guarded(stage: Any, renewed: Callable[[Any], Any]) -> Any:
+        if not isinstance(stage, te.ComputeOp):
+            return stage
+        indices = {axis.var for axis in (*stage.axis, *stage.reduce_axis)} | open_sizes
+        return _with_body(stage, with_barriers(stage.body, indices))
+
+    func = without_barriers(te.create_prim_func(rebuilt(arguments, name, guarded)))
+    body = with_externs_opened(func.body)
+    return func.with_body(tvm_ffi.structural_map(body, (s_tir.SBlock, _with_narrow_reads)))
+
+
+def rebuilt(
+    arguments: Sequence[Any],
+    name: str,
+    change: Callable[[Any, Callable[[Any], Any]], Any] = lambda stage, _: stage,
+    swaps: Mapping[te.Tensor, te.Tensor] | None = None,
+) -> list[Any]:
+    """`change` gets each stage once it reads the new tensors, and what gives those for the old."""
+    new: dict[te.tensor.Operation, te.tensor.Operation] = {}
 
     def renewed(x: Any) -> Any:
-        is_rebuilt = isinstance(x, te.Tensor) and x.op in rebuilt
-        return rebuilt[x.op].output(x.value_index) if is_rebuilt else x
+        if swaps and x in swaps:
+            return swaps[x]
+        is_new = isinstance(x, te.Tensor) and x.op in new
+        return new[x.op].output(x.value_index) if is_new else x
 
     def load(call: ir.Call) -> Any:
         return renewed(call.args[0])(*call.args[1:]) if is_call(call, "tensor_load") else call
 
-    tensors = [x for x in arguments if isinstance(x, te.Tensor)]
-    open_sizes = set(find([tensor.shape for tensor in tensors], ir.Var))
-    open_sizes |= {x for x in arguments if isinstance(x, ir.Var) and x.name in sizes}
-    for stage in _stages(tensors, name):
-        label = stage.name, stage.tag, stage.attrs
-        if isinstance(stage, te.ComputeOp):
-            indices = {axis.var for axis in (*stage.axis, *stage.reduce_axis)} | open_sizes
-            body = with_barriers(tvm_ffi.structural_map(stage.body, (ir.Call, load)), indices)
-            rebuilt[stage] = _make_compute(*label, stage.axis, _reducing_together(body))
-        elif isinstance(stage, te.ExternOp):
-            buffers = stage.input_placeholders, stage.output_placeholders
-            inputs = list(map(renewed, stage.inputs))
-            rebuilt[stage] = _make_extern(*label, inputs, *buffers, stage.body)
-    func = without_barriers(te.create_prim_func(list(map(renewed, arguments))))
-    return func.with_body(tvm_ffi.structural_map(func.body, (s_tir.SBlock, _with_narrow_reads)))
+    for old in stages_of([x for x in arguments if isinstance(x, te.Tensor)], name):
+        stage = old
+        if isinstance(old, te.ComputeOp):
+            stage = _with_body(old, tvm_ffi.structural_map(old.body, (ir.Call, load)))
+        elif isinstance(old, te.ExternOp):
+            buffers = old.input_placeholders, old.output_placeholders
+            inputs = list(map(renewed, old.inputs))
+            stage = _make_extern(old.name, old.tag, old.attrs, inputs, *buffers, old.body)
+        new[old] = change(stage, renewed)
+    return list(map(renewed, arguments))
+
+
+def _with_body(stage: te.ComputeOp, body: Sequence[Any]) -> te.ComputeOp:
+    return _make_compute(stage.name, stage.tag, stage.attrs, stage.axis, _reducing_together(body))
 
 
 def _reducing_together(values: Sequence[Any]) -> Sequence[Any]:
@@ -63,7 +86,7 @@ def _with_narrow_reads(block: s_tir.SBlock) -> s_tir.SBlock:
     )
 
 
-def _stages(tensors: Sequence[te.Tensor], name: str) -> list[te.tensor.Operation]:
+def stages_of(tensors: Sequence[te.Tensor], name: str) -> list[te.tensor.Operation]:
     """Each after those that it reads."""
     seen: set[te.tensor.Operation] = set()
     ordered, pending = [], [(tensor.op, False) for tensor in tensors]

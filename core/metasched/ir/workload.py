@@ -28,6 +28,7 @@ from metasched.ir.open_sizes import (
     with_size_params,
     with_sizes,
 )
+from metasched.ir.recurrence import with_scans_as_recurrences
 from metasched.ir.saved import load_func
 from metasched_runtime.signature import Argument
 from metasched_runtime.sizes import Size, value_of
@@ -234,7 +235,7 @@ def _prim_func(definition: Any, name: str, sizes: Collection[str]) -> tirx.PrimF
             "or a list of TE tensors with the inputs first and then the outputs."
         )
     try:
-        return create_prim_func(definition, name, sizes)
+        return create_prim_func(with_scans_as_recurrences(definition, name), name, sizes)
     except UsageError:
         raise
     except Exception as error:

@@ -161,13 +161,14 @@ class Schedule(Primitives):
 
     # Questions
 
-    def info(self, block: Block) -> BlockInfo | None:
+    def info(self, block: Block | s_tir.SBlock) -> BlockInfo | None:
         """The block's axes and accesses; None unless it is a single store over plain axes."""
-        return analyse(block.node, self._typical)
+        return analyse(block.node if isinstance(block, Block) else block, self._typical)
 
-    def extent(self, loop: Loop) -> int:
+    def extent(self, loop: Loop | tirx.For) -> int:
         """For planning: its extent, which may be an `OpenExtent`. 1 if outer loops decide it."""
-        return extent_of(loop.node.extent, self._typical) or 1
+        node = loop.node if isinstance(loop, Loop) else loop
+        return extent_of(node.extent, self._typical) or 1
 
     def is_output(self, block: Block) -> bool:
         """Whether `block` writes one of the function's parameters."""

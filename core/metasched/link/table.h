@@ -9,13 +9,12 @@ typedef int Value;
 
 /* The type is in DLPack's terms, and a number has the rank -1. `past` is what it extends, or -1. */
 typedef struct { uint8_t code, bits; int rank; const Value *shape; int past; } Argument;
-/* A weight's `offset` is its position among all. Each round moves on by `stride`. */
-typedef struct { Pool pool; Value at, offset, stride; } Place;
+/* A weight's `offset` is its position among all. */
+typedef struct { Pool pool; Value at, offset; } Place;
 typedef struct { int operand, bits; Value count, floor, limit; const char *user; } Bound;
 typedef struct {
   int kernel;
-  Value rounds;
-  int carried; /* The operand that gets the last round's result, or -1. */
+  Value when; /* It is left out of a call in which this is negative. */
   int count;
   const Place *places;
   int bound_count;
@@ -52,18 +51,14 @@ static inline uint64_t operand(const Call *call, const Place *place) {
   return place->pool == SCRATCH ? call->scratch + at : at;
 }
 
-/* Visits each round of each step, until a visit gives other than 0. */
+/* Visits each step, until a visit gives other than 0. */
 static inline int walk(const Call *call, Visit visit) {
   for (const Step *step = call->entry->steps; step < call->entry->steps + call->entry->step_count; step++) {
+    if (call->values[step->when] < 0) continue;
     uint64_t operands[MOST_OPERANDS];
     for (int i = 0; i < step->count; i++) operands[i] = operand(call, &step->places[i]);
-    for (int64_t round = 0; round < call->values[step->rounds]; round++) {
-      const int status = visit(call, step, operands);
-      if (status) return status;
-      if (step->carried < 0) break;
-      operands[step->carried] = operands[step->count - 1];
-      for (int i = 0; i < step->count; i++) operands[i] += call->values[step->places[i].stride];
-    }
+    const int status = visit(call, step, operands);
+    if (status) return status;
   }
   return 0;
 }

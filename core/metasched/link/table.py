@@ -10,7 +10,7 @@ import tvm_ffi
 
 from metasched.ir.calls import Bound, Entry, Place, Step
 from metasched_runtime.signature import Argument, Signature
-from metasched_runtime.sizes import Extent, Size, as_tree, from_tree, minimum, value_of
+from metasched_runtime.sizes import Extent, Size, as_tree, from_tree, value_of
 
 _IN_C = {
     "+": "({} + {})".format,
@@ -108,31 +108,21 @@ class _Table:
         )
 
     def _step(self, step: Step) -> str:
-        rounds, carried = minimum(1, step.when + 1), -1
-        strides: list[Extent] = [0] * len(step.places)
-        if repeat := step.repeat:
-            rounds, carried = rounds * repeat.count, repeat.carried
-            for operand in (*repeat.sliced, -1):
-                count, itemsize = self._count_and_itemsize(step, operand)
-                strides[operand] = count * itemsize
-        places = self._listed("Place", map(self._place, step.places, strides))
+        places = self._listed("Place", map(self._place, step.places))
         bounds = self._listed("Bound", (self._bound(step, bound) for bound in step.bounds))
-        return "\n  " + _braced(step.kernel, self._at(rounds), carried, places, bounds)
+        return "\n  " + _braced(step.kernel, self._at(step.when), places, bounds)
 
-    def _place(self, place: Place, stride: Extent) -> str:
+    def _place(self, place: Place) -> str:
         offset = self._weights[place.at] if place.pool == "weights" else self._at(place.offset)
-        return _braced(place.pool.upper(), self._at(place.at), offset, self._at(stride))
+        return _braced(place.pool.upper(), self._at(place.at), offset)
 
     def _bound(self, step: Step, bound: Bound) -> str:
-        count, itemsize = self._count_and_itemsize(step, bound.operand)
+        tensor = self._kernels[step.kernel].parameters[bound.operand]
+        count = value_of(math.prod(tensor.extents), step.sizes)
         # Names come from the model's file, so every byte is escaped.
         user = "".join(f"\\{byte:03o}" for byte in bound.user.encode())
         numbers = map(self._at, (count, bound.floor, bound.limit))
-        return _braced(bound.operand, 8 * itemsize, *numbers, f'"{user}"')
-
-    def _count_and_itemsize(self, step: Step, operand: int) -> tuple[Extent, int]:
-        tensor = self._kernels[step.kernel].parameters[operand]
-        return value_of(math.prod(tensor.extents), step.sizes), np.dtype(tensor.dtype).itemsize
+        return _braced(bound.operand, 8 * np.dtype(tensor.dtype).itemsize, *numbers, f'"{user}"')
 
 
 def _braced(*items: object) -> str:

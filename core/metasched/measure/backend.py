@@ -39,8 +39,6 @@ class Backend(ABC):
     """How much memory the device's runtime may map, on top of a kernel's own limit."""
     multiplies_halves: ClassVar[bool] = True
     """Whether float16 products are faster. If not, a model's float16 intermediates are float32."""
-    repeats_steps: ClassVar[bool] = False
-    """Whether `link` obeys `Step.repeat`. If not, recurrent models are refused."""
     extends_caches: ClassVar[bool] = False
     """Whether `link` obeys `Argument.extends` and `Place.offset`. If not, caches are copied."""
 

@@ -10,6 +10,7 @@ from tvm import ir, s_tir, tirx
 from metasched.errors import WrongResult
 from metasched.ir.exprs import constant, find
 from metasched.ir.open_sizes import specialised
+from metasched.ir.recurrence import steps_in
 from metasched.ir.workload import Workload
 from metasched.measure.fence import is_as, snapshot
 from metasched_runtime.signature import Array
@@ -37,6 +38,9 @@ class Tolerance:
             for block in reversed(find(func.body, s_tir.SBlock))
             for store in find(block.body, tirx.BufferStore)
         }
+        for step in steps_in(func.body):  # A state gathers the errors of all rounds.
+            for store in find(step.body, tirx.BufferStore):
+                lengths[store] += constant(step.iter_vars[0].dom.extent) or 0
         inputs = set(func.params).difference(store.buffer for store in lengths)
         roundings = [(_epsilon(store.buffer.dtype), n) for store, n in lengths.items()]
         for store in lengths:  # A stage may round to a narrower type than it stores.

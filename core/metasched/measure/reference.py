@@ -10,6 +10,7 @@ from tvm import ir, tirx
 from metasched.errors import UsageError
 from metasched.ir.exprs import find, is_call
 from metasched.ir.open_sizes import Sizes
+from metasched.ir.recurrence import steps_in
 from metasched.ir.workload import Workload
 from metasched.language.schedule import Schedule
 from metasched.measure.backend import Executable
@@ -21,6 +22,8 @@ from metasched_runtime.arrays import empty
 from metasched_runtime.signature import Argument, Array
 
 _MOSTLY = 0.9
+_CHAOS = 1000
+"""A recurrence that amplifies a change of its inputs this much amplifies rounding as well."""
 
 Draw = Callable[[np.random.Generator, tuple[int, ...]], Array]
 Run = Callable[..., dict[int, Array]]
@@ -146,9 +149,12 @@ def _write_case(
             for a in workload.arguments
         ]
         outputs = run(values)
+        values = [outputs.get(n, v) for n, v in enumerate(values)]
         share = min(map(_informative_share, outputs.values()))
+        if steps_in(workload.func.body) and _is_chaotic(workload, values, rng, run):
+            share /= 4
         if share > best_share:
-            best_share, best_values = share, [outputs.get(n, v) for n, v in enumerate(values)]
+            best_share, best_values = share, values
         if share >= _MOSTLY:
             break
     if not best_values:
@@ -193,6 +199,17 @@ def _informative_share(output: Array) -> float:
     return finite.size / output.size * (0.5 if is_constant or not finite.any() else 1)
 
 
+def _is_chaotic(
+    workload: Workload, values: list[Array], rng: np.random.Generator, run: Run
+) -> bool:
+    """As an RNN is with large weights. Then two right kernels soon have nothing in common."""
+    most = min(_CHAOS * Tolerance.of(workload).relative, 0.1)
+    return any(
+        slack.max(initial=0) > most * np.abs(values[position].astype("f8")).max(initial=0)
+        for position, slack in _sensitivity(workload, values, rng, run).items()
+    )
+
+
 def _require_defined_outputs(
     workload: Workload, values: list[Array], poison: int, run: Run
 ) -> None:
@@ -218,7 +235,7 @@ def _sensitivity(
     `tanh` of a long sum, say, is small where the sum's error is not. Sums alone need none of this.
     """
     nodes = find(workload.func.body, (ir.Call, tirx.Cast))
-    is_linear = all(
+    is_linear = not steps_in(workload.func.body) and all(
         "float" in str(node.ty) if isinstance(node, tirx.Cast) else is_call(node, "if_then_else")
         for node in nodes
     )

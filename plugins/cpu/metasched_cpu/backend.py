@@ -19,7 +19,6 @@ class CpuBackend(Backend):
     source_suffix = ".s"
     is_host = True
     multiplies_halves = False
-    repeats_steps = True
     extends_caches = True
 
     def target(self, arch: str | None, threads: int | None) -> CpuTarget:

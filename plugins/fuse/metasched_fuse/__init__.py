@@ -1,10 +1,12 @@
 """Computing several stages together, a tile at a time.
 
-Read `rule.py` first. It calls on the others in this order:
+Read `rule.py` and `recurrences.py` first. They call on the others in this order:
 
     stages     blocks as formulas
     groups     which stages belong together, and which are inlined
     streaming  taking a long reduction in chunks, with the online softmax
+    cuts       the axes of a tile
+    tiling     the rest, which is the same for both rules:
     spans      what part of each stage a tile needs
     sizes      how large a tile is
     programs   one tile's work, as small programs for the other rules to schedule
@@ -15,6 +17,7 @@ Read `rule.py` first. It calls on the others in this order:
 from metasched import hookimpl
 from metasched.rules import Rule
 
+from .recurrences import TileRecurrence
 from .rule import FuseStages
 
 METASCHED_API = 1
@@ -22,4 +25,4 @@ METASCHED_API = 1
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [FuseStages]
+    return [FuseStages, TileRecurrence]

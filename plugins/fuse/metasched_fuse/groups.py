@@ -3,17 +3,17 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tvm import ir, tirx
 
 from metasched.rules import Block, Choice, Schedule, constant, find, is_call, substitute
 
-from .stages import Read, Stage, stage_of
+from .stages import Read, Stage, like, stage_of
 
 Group = tuple[Stage, ...]
-"""Producers first. Only the last, its root, is read from outside."""
+"""Producers first. Only the last ones, its results, are read from outside."""
 
 INLINE, TILE, WHOLE = "inline", "tile", "whole"
 
@@ -25,27 +25,55 @@ _FEW_COMPONENTS = 4
 _SHORT_SUM, _MAX_TERMS = 8, 32
 
 
-def group_of(sch: Schedule, block: Block) -> dict[Stage, Block]:
-    """It and every producer that serves it alone, and that differs from tile to tile."""
+def group_of(sch: Schedule, roots: Sequence[Block]) -> dict[Stage, Block]:
+    """They and every producer that serves them alone, and that differs from tile to tile."""
     blocks = sch.blocks()
     writers = Counter(region.source for each in blocks for region in each.node.writes)
-    root = _stage(sch, block)
-    if root is None or max(writers.values()) > 1:
+    if max(writers.values()) > 1:
         return {}
-    members, moving = {root: block}, {root: {axis.var for axis in root.axes if axis.extent > 1}}
-    for producer in reversed(blocks[: blocks.index(block)]):
-        stage = _stage(sch, producer)
-        if stage is None or sch.is_output(producer):
+    members: dict[Stage, Block] = {}
+    moving: dict[Stage, set[ir.Var]] = {}
+    for block in reversed(blocks[: 1 + max(map(blocks.index, roots))]):
+        stage = _stage(sch, block)
+        is_private = set(sch.consumers(block)) <= set(members.values())
+        if block in roots:
+            if stage is None or not (is_private or len(roots) == 1):
+                return {}
+            varying = {axis.var for axis in stage.axes if axis.extent > 1}
+        elif stage is None or sch.is_output(block) or not is_private:
             continue
-        varying = {
-            axis.var
-            for consumer, read in _reads_of(stage, members)
-            for axis, index in zip(stage.axes, read.load.indices, strict=True)
-            if not moving[consumer].isdisjoint(find(index, ir.Var))
-        }
-        if varying and set(sch.consumers(producer)) <= set(members.values()):
-            members[stage], moving[stage] = producer, varying
-    return dict(reversed(members.items()))
+        else:
+            varying = {
+                axis.var
+                for consumer, read in _reads_of(stage, members)
+                for axis, index in zip(stage.axes, read.load.indices, strict=True)
+                if not moving[consumer].isdisjoint(find(index, ir.Var))
+            }
+        if varying or block in roots:
+            members[stage], moving[stage] = block, varying
+    return _with_results(dict(reversed(members.items())), roots)
+
+
+def _with_results(members: dict[Stage, Block], roots: Sequence[Block]) -> dict[Stage, Block]:
+    """A root that other stages read is computed for the tile like any of them, and copied out."""
+    read = {buffer for stage in members for buffer in stage.sources}
+    inner = {x.buffer: like(x.buffer, "inner") for x in members if members[x] in roots}
+    inner = {buffer: own for buffer, own in inner.items() if buffer in read}
+    producers, results = {}, {}
+    for stage, block in members.items():
+        new = replace(stage, value=substitute(stage.value, inner)) if inner else stage
+        if stage.buffer in inner:
+            producers[replace(new, buffer=inner[stage.buffer])] = block
+            new = Stage(stage.buffer, stage.axes, stage.own(inner[stage.buffer]))
+        if block in roots:
+            results[replace(new, is_result=True)] = block
+        else:
+            producers[new] = block
+    return producers | results
+
+
+def producers_in(group: Group) -> Group:
+    return tuple(stage for stage in group if not stage.is_result)
 
 
 def _stage(sch: Schedule, block: Block) -> Stage | None:
@@ -54,9 +82,18 @@ def _stage(sch: Schedule, block: Block) -> Stage | None:
     return None if stage is None or (stage.reads and sch.is_constant(stage.buffer)) else stage
 
 
+def is_shared(group: Group) -> bool:
+    """Whether one of its stages serves several results."""
+    served = {stage.buffer: {stage} for stage in group if stage.is_result}
+    for stage in reversed(group):
+        for source in stage.sources:
+            served[source] = served.get(source, set()) | served[stage.buffer]
+    return any(len(served[stage.buffer]) > 1 for stage in group)
+
+
 def is_stencil(group: Group) -> bool:
     """Whether a computed stage is read through a sliding window. Mere padding does not count."""
-    for stage in group[:-1]:
+    for stage in producers_in(group):
         uses = _reads_of(stage, group)
         windows = [
             form for _, read in uses for form in read.forms + read.clamped if len(form or ()) > 1
@@ -70,7 +107,7 @@ def is_pairwise(group: Group) -> bool:
     """Whether a stage combines all pairs of two operands, and another reduction goes with it."""
     return any(
         _is_outer_product(stage) and any(other.over for other in group if other is not stage)
-        for stage in group[:-1]
+        for stage in producers_in(group)
     )
 
 
@@ -96,7 +133,7 @@ def _reads_of(stage: Stage, group: Collection[Stage]) -> list[tuple[Stage, Read]
 
 
 @functools.lru_cache(maxsize=256)
-def placements(group: Group, buffer: ir.Var) -> Choice[str] | None:
+def placements(group: Group, buffer: ir.Var, *, may_be_whole: bool = True) -> Choice[str] | None:
     """For the producer of `buffer`, once its consumers are placed. None if it has left."""
     stage = next((stage for stage in group if stage.buffer.same_as(buffer)), None)
     if stage is None:
@@ -109,7 +146,7 @@ def placements(group: Group, buffer: ir.Var) -> Choice[str] | None:
     repeated = operations * (uses - 1)
     copies = max(Counter(x for x in group for r in x.reads if r.buffer.same_as(buffer)).values())
     weights = {TILE: 2.0}
-    if not any(axis.is_open for axis in stage.axes):
+    if may_be_whole and not any(axis.is_open for axis in stage.axes):
         weights[WHOLE] = 0.3
     is_short = stage.terms <= _MAX_TERMS and not any(axis.is_open for axis in stage.over)
     if is_short and repeated <= _MAX_REPEATED_OPERATIONS and operations * copies <= _MAX_EXPRESSION:
@@ -160,15 +197,15 @@ def _components(stage: Stage) -> list[Stage]:
     for n in range(last.extent):
         buffer = tirx.decl_buffer(whole.shape[:-1], whole.dtype, f"{whole.name}_{n}", layout=None)
         term = substitute(stage.value, {last.var: tirx.const(n, last.var.ty)})
-        parts.append(replace(stage, buffer=buffer, axes=tuple(rows), value=term))
+        parts.append(replace(stage, buffer=buffer, axes=tuple(rows), value=term, is_result=False))
     value = parts[-1].own(parts[-1].buffer)
     for n, part in enumerate(parts[:-1]):
         value = tirx.Select(last.var.equal(n), part.own(part.buffer), value)
-    return [*parts, Stage(whole, stage.axes, value)]
+    return [*parts, Stage(whole, stage.axes, value, is_result=stage.is_result)]
 
 
 def placed_by_default(group: Group) -> Group:
-    for stage in group[-2::-1]:
+    for stage in producers_in(group)[::-1]:
         if choice := placements(group, stage.buffer):
             group = placed(group, stage.buffer, choice.default)
     return group
@@ -183,7 +220,8 @@ def outweighs_its_boundary(group: Group) -> bool:
         for read in stage.reads
         if read.buffer not in inner
     }
-    return 3 * sum(stage.size for stage in group[:-1]) >= group[-1].size + sum(outer.values())
+    boundary = sum(stage.size for stage in group if stage.is_result) + sum(outer.values())
+    return 3 * sum(stage.size for stage in producers_in(group)) >= boundary
 
 
 def _elements(buffer: ir.Var) -> int:

@@ -45,10 +45,9 @@ class Programs:
         if tile.chunks and tile.chunks.is_ragged:
             stream = with_end_guarded(stream)
             tile = tile_of(stream, sizes)
-        self.tile, root = tile, stream.finish[-1]
-        self._dtype = root.axes[0].var.ty
+        self.tile, self._dtype = tile, stream.results[0].axes[0].var.ty
         self._own = {x: self._window(x, region) for x, region in tile.regions.items()}
-        self.result = self._own[root.buffer]
+        self.results = [self._own[stage.buffer] for stage in stream.results]
         self.states = [self._own[each.state].buffer for each in stream.running]
         self._views = self._outer_windows(tile)
         self.inputs = list(dict.fromkeys(self._views.values()))
@@ -62,13 +61,14 @@ class Programs:
         readers = Counter(read.buffer for stage in stages for read in stage.distinct_reads)
         stored = [w.buffer for x, w in self._own.items() if readers[x] > 1]
         updated = [self._own[each.updated.buffer].buffer for each in stream.running]
-        finish = map(self._nest, stream.finish)
-        self.workloads = {"finish": _workload(finish, [self.result.buffer, *stored], early)}
+        kept = [*(window.buffer for window in self.results), *stored]
+        self.workloads = {}
+        if stream.finish:
+            self.workloads["finish"] = _workload(map(self._nest, stream.finish), kept, early)
         if stream.running:
-            inits = (each.chunk.init for each in stream.running)
             self.workloads |= {
-                "start": _workload(map(_filling, self.states, inits), self.states),
-                "step": _workload(map(self._nest, stream.step), [*updated, *stored], early),
+                "start": _workload(map(self._nest, stream.start), self.states),
+                "step": _workload(map(self._nest, stream.step), [*updated, *kept], early),
                 "carry": _workload(map(_filling, self.states, updated), self.states),
             }
 
@@ -83,7 +83,7 @@ class Programs:
         keys: dict[Read, Any] = {}
         regions: dict[Any, Region] = {}
         reused = set()
-        for stage in (*tile.stream.step, *tile.stream.finish):
+        for stage in tile.stream.stages:
             place = tile.places[stage]
             for read in (read for read in stage.reads if read.buffer not in tile.regions):
                 own = region_of(read, place, through_clamps=False)
@@ -103,7 +103,7 @@ class Programs:
 
     def _early(self) -> set[ir.Var]:
         """The windows that rules should take as constants, and so pack whole."""
-        rows = self.rows
+        rows = self.rows if self.tile.stream.time is None else self.tile.stream.time
         shared = {x.buffer for x in self.inputs if rows is not None and rows not in x.variables}
         known = {x.source for x in self.inputs if x.buffer in shared | self.constants}
         for stage in (*self.tile.stream.step, *self.tile.stream.finish):
@@ -167,12 +167,11 @@ def copying(window: Window) -> tuple[Workload, ir.Var]:
     return _workload([_filling(copy, old)], [copy]), copy
 
 
-def _filling(buffer: ir.Var, value: Any) -> tirx.Stmt:
-    """With a number, or with the elements of another buffer."""
+def _filling(buffer: ir.Var, source: ir.Var) -> tirx.Stmt:
     axes = [Axis(ir.Var(f"v_i{n}", x.ty), int(x), False) for n, x in enumerate(buffer.shape)]
     indices = [axis.var for axis in axes]
-    element = tirx.BufferLoad(value, indices) if isinstance(value, ir.Var) else value
-    return loop_nest(str(buffer.name), axes, tirx.BufferStore(buffer, element, indices))
+    store = tirx.BufferStore(buffer, tirx.BufferLoad(source, indices), indices)
+    return loop_nest(str(buffer.name), axes, store)
 
 
 def _workload(

@@ -1,30 +1,15 @@
 """Planning a group of blocks as one loop nest."""
 
-import dataclasses
 import math
 
-from tvm import tirx
-
-from metasched import Workload
-from metasched.rules import (
-    Block,
-    Choice,
-    CpuTarget,
-    OpenExtent,
-    Reject,
-    Rewriter,
-    Rule,
-    Schedule,
-    Space,
-)
+from metasched.rules import Block, Choice, CpuTarget, OpenExtent, Rewriter, Rule, Schedule
 
 from . import groups
 from .groups import Group
-from .programs import programs
-from .sizes import Sizes, tilings
-from .splicing import splice
+from .sizes import tilings
 from .stages import Stage
 from .streaming import streamed
+from .tiling import compute_by_tiles
 
 _MAX_WASTE = 2.5
 _LONG = 64
@@ -49,12 +34,13 @@ class FuseStages(Rule):
             return
         declined: set[Block] = set()
         for block in reversed(sch.blocks()):
-            if block.node is not None and block not in declined:
-                members = groups.group_of(sch, block)
-                if self._wants(sch, tuple(members), block, sch.target):
-                    self._fuse(sch, members, block, sch.target)
-                else:
-                    declined.update(members.values())
+            if block.node is None or block in declined:
+                continue
+            members = _group_ending_in(sch, block)
+            if self._wants(sch, tuple(members), block, sch.target):
+                self._fuse(sch, members, block)
+            else:
+                declined.update(members.values())
 
     def _wants(self, sch: Schedule, group: Group, root: Block, target: CpuTarget) -> bool:
         if not groups.is_stencil(group) and not groups.is_pairwise(group):
@@ -64,42 +50,32 @@ class FuseStages(Rule):
         if usual.cost(usual.default) == math.inf:
             sch.decline("a tile would need all of an open axis")
             return False
-        is_large = 4 * sum(stage.size for stage in group[:-1]) > target.l1_bytes
+        is_large = 4 * sum(stage.size for stage in groups.producers_in(group)) > target.l1_bytes
         pays = groups.outweighs_its_boundary(group) and is_large and usual.waste < _MAX_WASTE
         if isinstance(stream.length, OpenExtent) and stream.is_online:
             # Only chunks keep the memory linear in the length. A short one is mostly padding.
             pays = stream.length >= _LONG
         return sch.sample(f"{root.label}.use", Choice([True, False], [8, 1] if pays else [1, 2]))
 
-    def _fuse(
-        self, sch: Schedule, members: dict[Stage, Block], root: Block, target: CpuTarget
-    ) -> None:
+    def _fuse(self, sch: Schedule, members: dict[Stage, Block], root: Block) -> None:
         group = tuple(members)
-        for stage in group[-2::-1]:
-            if choice := groups.placements(group, stage.buffer):
+        results = [members[stage].node for stage in reversed(group) if stage.is_result]
+        for stage in reversed(groups.producers_in(group)):
+            if choice := groups.placements(group, stage.buffer, may_be_whole=len(results) == 1):
                 placement = sch.sample(f"{members[stage].label}.place", choice)
                 group = groups.placed(group, stage.buffer, placement)
-        stream = streamed(group)
-        options = tilings(stream, target)
-        sizes: Sizes = ()
-        for position in range(len(options.default)):
-            sizes += (sch.sample(f"{root.label}.size{position}", options.choice(sizes)),)
-        if options.cost(sizes) == math.inf:
-            raise Reject("a tile would need all of an open axis")
+        stream, rewriter = streamed(group), Rewriter(sch.func, *results)
         if stream.is_online:
             sch.declare_error(_ONLINE_ERROR)
-
-        one_thread = dataclasses.replace(target, threads=1)
-        others = Space("tile", target.kind, tuple(x for x in sch.rules if x.name != self.name))
-
-        def schedule(name: str, workload: Workload) -> tirx.PrimFunc:
-            part = sch.part(f"{root.label}.{name}", workload, one_thread)
-            for turn in others.turns(part):
-                turn.take(part)
-            return part.func
-
-        sources = frozenset().union(*(stage.sources for stage in group))
-        constants = frozenset(filter(sch.is_constant, sources))
-        rewriter = Rewriter(sch.func, root.node)
-        splice(rewriter, programs(stream, sizes, constants), schedule, target.threads)
+        compute_by_tiles(sch, self.name, root.label, stream, rewriter)
         sch.rewrite(rewriter.finish())
+
+
+def _group_ending_in(sch: Schedule, block: Block) -> dict[Stage, Block]:
+    """Outputs that share a producer and an axis form one group, which ends in the last of them."""
+    outputs = [each for each in sch.blocks() if sch.is_output(each) and sch.info(each)]
+    if len(outputs) > 1 and outputs[-1] is block:
+        members = groups.group_of(sch, outputs)
+        if groups.is_shared(group := tuple(members)) and streamed(group).cuts:
+            return members
+    return groups.group_of(sch, [block])

@@ -8,6 +8,7 @@ from tvm import ir
 
 from metasched.rules import Choice, CpuTarget, OpenExtent, divisors
 
+from .cuts import Cut
 from .spans import Region, Tile, Unbounded, region_of, shape_of, tile_of, union
 from .stages import Stage
 from .streaming import Stream
@@ -31,12 +32,11 @@ class Tilings:
     def __init__(self, stream: Stream, target: CpuTarget) -> None:
         self._stream, self._target = stream, target
         self._costs: dict[Sizes, float] = {}
-        root = stream.finish[-1]
-        self._lanes = target.lanes(str(root.buffer.dtype))
-        extents = [axis.extent for axis in root.axes]
-        last = max((n for n, extent in enumerate(extents) if extent > 1), default=0)
-        self._options = [self._sizes(x, is_lanes=n == last) for n, x in enumerate(extents)]
-        self._options += [self._sizes(stream.length, is_lanes=True)] if stream.length else []
+        self._lanes = target.lanes(str(stream.results[-1].buffer.dtype))
+        self._options = [self._sizes(x.extent, is_lanes=_is_lanes(x, stream)) for x in stream.cuts]
+        if stream.length:
+            is_stepwise = stream.time is not None
+            self._options.append([1] if is_stepwise else self._sizes(stream.length, is_lanes=True))
         self.default = self._descend()
 
     def choice(self, drawn: Sizes) -> Choice[int]:
@@ -68,6 +68,7 @@ class Tilings:
         done = sum(
             self._visits(tile, stage in tile.stream.step) * _points(tuple(place.values()))
             for stage, place in tile.places.items()
+            if stage in stages
         )
         return done * self._target.threads / sum(stage.size * stage.terms for stage in stages)
 
@@ -88,7 +89,7 @@ class Tilings:
                 for k, x in enumerate(self._options)
             )
             for size in (64, _ROUND_SIZES[-1])
-            for first in range(len(self._options))
+            for first in range(max(1, len(self._options)))
         ]
         best = min(starts, key=self.cost)
         for _ in range(2):
@@ -100,7 +101,7 @@ class Tilings:
     def _cycles(self, tile: Tile) -> float:
         stream, target = tile.stream, self._target
         stages = (*stream.step, *stream.finish)
-        scratch = sum(_bytes(x.buffer, tile.regions[x.buffer]) for x in stages[:-1])
+        scratch = sum(_bytes(x.buffer, tile.regions[x.buffer]) for x in stages if not x.is_result)
         level = (scratch > target.l1_bytes // 2) + (scratch > target.l2_bytes // 3)
         total = 0.0
         for part, is_step in ((stream.step, True), (stream.finish, False)):
@@ -108,7 +109,7 @@ class Tilings:
             for stage in part:
                 region, place = tile.regions[stage.buffer], tile.places[stage]
                 cycles += self._arithmetic(stage, region, tuple(place.values()))
-                if stage is stages[-1]:
+                if stage.is_result:
                     windows[stage.buffer] = region
                 else:
                     cycles += 2 * _bytes(stage.buffer, region) / _BYTES_A_CYCLE[level]
@@ -130,7 +131,7 @@ class Tilings:
             total *= 1 + min(
                 1.0, (max(rows, tile.chunks.size) + min(rows, tile.chunks.size) / 4) / stream.length
             )
-        depth = sum(span.extent > 1 for span in tile.regions[stages[-1].buffer])
+        depth = sum(span.extent > 1 for span in tile.regions[stream.results[-1].buffer])
         return total * _COMPLICATION ** (depth + sum(loop.is_ragged for loop in tile.loops))
 
     def _arithmetic(self, stage: Stage, region: Region, axes: Region) -> float:
@@ -156,6 +157,12 @@ class Tilings:
 
 
 tilings = functools.lru_cache(maxsize=64)(Tilings)
+
+
+def _is_lanes(cut: Cut, stream: Stream) -> bool:
+    """Whether it is the last long axis of a result."""
+    after = (x.axes[cut.dims[x.buffer] + 1 :] for x in stream.results)
+    return cut.extent > 1 and any(all(axis.extent == 1 for axis in axes) for axes in after)
 
 
 def _points(region: Region) -> int:

@@ -1,4 +1,4 @@
-"""What part of each stage one tile needs, worked back from the root."""
+"""What part of each stage one tile needs, worked back from the results."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -67,7 +67,7 @@ class TileLoop:
 class Tile:
     stream: Stream
     loops: tuple[TileLoop, ...]
-    """Over the root's axes, outermost first. Their iterations are independent."""
+    """Over the stream's cuts, outermost first. Their iterations are independent."""
     chunks: TileLoop | None
     regions: dict[ir.Var, Region]
     """Of every buffer that the group writes."""
@@ -75,35 +75,42 @@ class Tile:
 
 
 def tile_of(stream: Stream, sizes: Sequence[int]) -> Tile:
-    """`sizes` has one for each of the root's axes, and then one for any chunks."""
-    root = stream.finish[-1]
-    dtype = root.axes[0].var.ty
-    extents = [*(axis.extent for axis in root.axes), *filter(None, [stream.length])]
+    """`sizes` has one for each of the stream's cuts, and then one for any chunks."""
+    dtype, count = stream.results[0].axes[0].var.ty, len(stream.cuts)
+    extents = [*(cut.extent for cut in stream.cuts), *filter(None, [stream.length])]
     loops, spans = [], []
     for position, (extent, size) in enumerate(zip(extents, sizes, strict=True)):
-        loop = TileLoop(_counter(position, str(dtype)), extent, size)
-        is_cut = loop.is_open or size < extent or position == len(root.axes)
+        is_time = position == count and stream.time is not None
+        loop = TileLoop(stream.time if is_time else _counter(position, str(dtype)), extent, size)
+        is_cut = loop.is_open or size < extent or position == count
         loops += [loop] * is_cut
         spans.append(Span(size, 0, frozenset([(loop.counter, size)] * is_cut)))
-    regions = {root.buffer: tuple(spans[: len(root.axes)])}
+
+    def share_of(stage: Stage) -> Region:
+        cut = {x.dims.get(stage.buffer): span for x, span in zip(stream.cuts, spans, strict=False)}
+        cut |= {0: spans[-1]} if stage.is_result and stage in stream.step else {}
+        return tuple(cut.get(dim) or _whole(x.extent) for dim, x in enumerate(stage.axes))
+
+    carried = (each.updated for each in stream.running if stream.time is not None)
+    regions = {stage.buffer: share_of(stage) for stage in (*stream.results, *carried)}
     places: dict[Stage, Place] = {}
     chunked = {each.chunk for each in stream.running}
-    inner = {stage.buffer for stage in (*stream.step, *stream.finish)}
-    inner |= {each.state for each in stream.running}
 
     def visit(stages: Sequence[Stage]) -> None:
         for stage in reversed(stages):
             over = [spans[-1] if stage in chunked else _whole(x.extent) for x in stage.over]
             axes = (axis.var for axis in (*stage.axes, *stage.over))
             places[stage] = dict(zip(axes, (*regions[stage.buffer], *over), strict=True))
-            for read in (read for read in stage.distinct_reads if read.buffer in inner):
+            for read in (read for read in stage.distinct_reads if read.buffer in stream.buffers):
                 region = region_of(read, places[stage])
                 regions[read.buffer] = union(regions.get(read.buffer, region), region, read.buffer)
 
     visit(stream.finish)
-    regions |= {x.updated.buffer: regions[x.state] for x in stream.running if x.state in regions}
+    states = [each for each in stream.running if each.state in regions]
+    regions = {each.updated.buffer: regions[each.state] for each in states} | regions
     visit(stream.step)
     regions |= {each.state: regions[each.updated.buffer] for each in stream.running}
+    visit(stream.start)
     chunks = loops.pop() if stream.length else None
     return Tile(stream, tuple(loops), chunks, regions, places)
 

@@ -49,7 +49,7 @@ class _Nest:
 def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads: int) -> None:
     tile = programs.tile
     loops = [*tile.loops, *filter(None, [tile.chunks])]
-    rebinding = Rebinding([*programs.inputs, programs.result], loops, tile.chunks)
+    rebinding = Rebinding([*programs.inputs, *programs.results], loops, tile.chunks)
     nests, scratch = _scheduled(programs, schedule, rebinding)
     causes = _causes(nests, programs, loops)
     ahead = [nest for nest in nests if _can_run_ahead(causes[nest], programs, loops)]
@@ -92,7 +92,7 @@ def _scheduled(
             buffers += [*func.body.block.alloc_buffers, *filter(tirx.is_buffer_var, func.params)]
     for window in filter(rebinding.is_awkward, programs.inputs):
         buffers += _copy_first(window, nests, schedule, rebinding.is_masked(window))
-    windows = {window.buffer for window in (*programs.inputs, programs.result)}
+    windows = {window.buffer for window in (*programs.inputs, *programs.results)}
     return nests, [buffer for buffer in dict.fromkeys(buffers) if buffer not in windows]
 
 
@@ -140,7 +140,8 @@ def _causes(
     for window in programs.inputs:
         causes[window.buffer] |= window.variables & every
         causes[window.buffer] |= {_VARYING} if window.buffer not in programs.constants else set()
-    causes.update({buffer: set(every) for buffer in (*programs.states, programs.result.buffer)})
+    results = (window.buffer for window in programs.results)
+    causes.update({buffer: set(every) for buffer in (*programs.states, *results)})
     found: dict[_Nest, set[Any]] = {}
     while True:  # A reduction's first values may be written by a nest of their own.
         before = sum(map(len, found.values()))
@@ -163,7 +164,9 @@ def _counts(programs: Programs) -> Any:
     tile, tests = programs.tile, []
     assert tile.chunks is not None
     for form in tile.stream.unmasked:
-        span = span_of(form, tile.places[tile.stream.running[0].chunk])
+        top = tile.stream.running[0].chunk
+        assert top is not None
+        span = span_of(form, tile.places[top])
         tests.append(span.first(tile.chunks.counter.ty) + span.extent > 0)
     return tirx.all(*tests) if tests else True
 

@@ -50,6 +50,8 @@ class Stage:
     over: tuple[Axis, ...] = ()
     combine: Any = None
     init: Any = None
+    is_result: bool = False
+    """It fills a tensor outside the group, and no stage reads it."""
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:
@@ -70,6 +72,15 @@ class Stage:
     @cached_property
     def sources(self) -> frozenset[ir.Var]:
         return frozenset(read.buffer for read in self.reads)
+
+    @property
+    def copied(self) -> ir.Var | None:
+        """The buffer that it is a plain copy of, if any."""
+        if self.over or not isinstance(self.value, ir.TensorLoad):
+            return None
+        source, extents = self.value.source, zip(self.axes, self.value.indices, strict=False)
+        is_plain = all(axis.extent == 1 or axis.var.same_as(i) for axis, i in extents)
+        return source if is_plain and same(source.shape, self.buffer.shape) else None
 
     @cached_property
     def operations(self) -> int:
@@ -152,6 +163,15 @@ def stage_of(info: BlockInfo) -> Stage | None:
 def has_extent(axis: Axis, extent: Any) -> bool:
     expr = getattr(axis.extent, "expr", None)
     return constant(extent) == axis.extent if expr is None else same(expr, extent)
+
+
+def is_equal(a: int, b: int) -> bool:
+    """Of two extents, which may be open."""
+    return same(getattr(a, "expr", int(a)), getattr(b, "expr", int(b)))
+
+
+def like(buffer: ir.Var, suffix: str) -> ir.Var:
+    return tirx.decl_buffer(buffer.shape, buffer.dtype, f"{buffer.name}_{suffix}", layout=None)
 
 
 def same(a: Any, b: Any) -> bool:

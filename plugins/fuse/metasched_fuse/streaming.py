@@ -25,19 +25,22 @@ from tvm import ir, tirx
 
 from metasched.rules import Axis, find, is_call, substitute
 
+from .cuts import Cut, cuts_of
 from .groups import Group, by_components, is_float_sum
-from .stages import Affine, Stage, added, affine, same
+from .stages import Affine, Stage, added, affine, is_equal, like, same
 
 _SHORTEST = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Running:
-    """One reduction: its result over a chunk, and over all chunks so far."""
+    """What is carried from chunk to chunk: a reduction so far, or a recurrence's state."""
 
-    chunk: Stage
-    updated: Stage
     state: ir.Var
+    first: Stage
+    updated: Stage
+    chunk: Stage | None = None
+    """A reduction's result over one chunk."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,31 @@ class Stream:
     is_online: bool = False
     unmasked: tuple[Affine, ...] = ()
     """Over the axes of the first running result. Where one is negative, no term counts."""
+    time: ir.Var | None = None
+    """In a recurrence, it counts the chunks, which are single steps. Each fills a row of the
+    step's results."""
+
+    @property
+    def start(self) -> Group:
+        return tuple(each.first for each in self.running)
+
+    @functools.cached_property
+    def stages(self) -> Group:
+        return *self.start, *self.step, *self.finish
+
+    @functools.cached_property
+    def buffers(self) -> frozenset[ir.Var]:
+        return frozenset(stage.buffer for stage in self.stages)
+
+    @functools.cached_property
+    def results(self) -> Group:
+        return tuple(stage for stage in self.stages if stage.is_result)
+
+    @functools.cached_property
+    def cuts(self) -> list[Cut]:
+        """The axes of a tile."""
+        following = {each.state: each.updated.buffer for each in self.running}
+        return cuts_of(self.results, self.stages, following if self.time is not None else {})
 
 
 class _NoMatch(Exception):
@@ -104,7 +132,7 @@ class _Rewrite:
             ]
             if not others:
                 return sorted(folds, key=self._group.index)
-            if not all(len(x.over) == 1 and _equal(x.over[0].extent, length) for x in others):
+            if not all(len(x.over) == 1 and is_equal(x.over[0].extent, length) for x in others):
                 raise _NoMatch
             folds += others
 
@@ -139,7 +167,9 @@ class _Rewrite:
                 (finish if self._is_after(stage) else step).append(kept)
                 continue
             term, row, factors = pieces[stage]
-            partial, updated, state = (_like(stage, x) for x in ("chunk", "updated", "so_far"))
+            partial, updated, state = (
+                like(stage.buffer, x) for x in ("chunk", "updated", "so_far")
+            )
             before = result = stage.own(state)
             if row is not None:
                 assert base and scale and self._top
@@ -151,21 +181,21 @@ class _Rewrite:
                 result, term = tirx.Div(result, gain), _scaled(term, self._weights[stage], gain)
             if stage.over[0].is_open and (factors or row is not None):
                 result = tirx.Select(_extent(stage.over[0]) > 0, result, stage.init)
-            chunk = replace(stage, buffer=partial, value=term)
+            chunk = replace(stage, buffer=partial, value=term, is_result=False)
             update = Stage(updated, stage.axes, stage.combine(before, stage.own(partial)))
-            running.append(Running(chunk, update, state))
+            running.append(Running(state, Stage(state, stage.axes, stage.init), update, chunk))
             step += [chunk, update]
-            finish.append(Stage(stage.buffer, stage.axes, result))
+            finish.append(Stage(stage.buffer, stage.axes, result, is_result=stage.is_result))
             if stage is self._top:
                 # While a row has met nothing but -inf, any finite number will do as its maximum.
-                base = Stage(_like(stage, "base"), stage.axes, _finite(stage.own(updated)))
+                base = Stage(like(stage.buffer, "base"), stage.axes, _finite(stage.own(updated)))
                 falls = tirx.exp(tirx.Sub(stage.own(state), stage.own(base.buffer)))
-                scale = Stage(_like(stage, "scale"), stage.axes, falls)
+                scale = Stage(like(stage.buffer, "scale"), stage.axes, falls)
                 step += [base, scale]
         if base and self._top:
             relative = functools.partial(tirx.BufferLoad, base.buffer)
             renamed = {x: x.reading(self._top.buffer, relative) for x in step}
-            running = [replace(each, chunk=renamed[each.chunk]) for each in running]
+            running = [replace(each, chunk=each.chunk and renamed[each.chunk]) for each in running]
             step = list(renamed.values())
         step, finish = _needed(step, finish, running)
         if any(stage.sources & {x.buffer for x in finish} for stage in step):
@@ -292,14 +322,15 @@ def _scaled(term: Any, weight: Any, gain: Any) -> Any:
 
 
 def _is_open_like(stage: Stage, length: int) -> bool:
-    return any(axis.is_open and _equal(axis.extent, length) for axis in stage.over)
+    return any(axis.is_open and is_equal(axis.extent, length) for axis in stage.over)
 
 
 def _needed(
     step: list[Stage], finish: list[Stage], running: list[Running]
 ) -> tuple[list[Stage], list[Stage]]:
     """Without the stages that nothing reads, and with those that no chunk needs at the end."""
-    for_chunks, for_root = {each.updated.buffer for each in running}, {finish[-1].buffer}
+    for_chunks = {each.updated.buffer for each in running}
+    for_root = {stage.buffer for stage in (*step, *finish) if stage.is_result}
     for stage in reversed(step):
         for_chunks |= stage.sources if stage.buffer in for_chunks else set()
     rest = [*(stage for stage in step if stage.buffer not in for_chunks), *finish]
@@ -320,7 +351,7 @@ def with_end_guarded(stream: Stream) -> Stream:
         value = tirx.Select(axis.var < _extent(axis), stage.value, otherwise)
         guarded[stage] = replace(stage, value=value)
 
-    for chunk in (each.chunk for each in stream.running):
+    for chunk in (each.chunk for each in stream.running if each.chunk):
         (axis,), term = chunk.over, chunk.value
         factors = [term.a, term.b] if isinstance(term, tirx.Mul) else [term]
         operands = [stages[buffer] for buffer in chunk.sources if buffer in stages]
@@ -331,7 +362,9 @@ def with_end_guarded(stream: Stream) -> Stream:
                 guard(operand, operand.axes[stream.dims[operand.buffer]], chunk.init)
         else:
             guard(chunk, axis, chunk.init)
-    running = tuple(replace(x, chunk=guarded.get(x.chunk, x.chunk)) for x in stream.running)
+    running = tuple(
+        replace(x, chunk=x.chunk and guarded.get(x.chunk, x.chunk)) for x in stream.running
+    )
     return replace(stream, step=tuple(guarded.get(x, x) for x in stream.step), running=running)
 
 
@@ -350,17 +383,8 @@ def _conditions(test: Any, holds: bool) -> Iterator[Affine]:
             yield added(added(high, low, -1), {None: -is_strict})
 
 
-def _like(stage: Stage, suffix: str) -> ir.Var:
-    old = stage.buffer
-    return tirx.decl_buffer(old.shape, old.dtype, f"{old.name}_{suffix}", layout=None)
-
-
 def _extent(axis: Axis) -> Any:
     return getattr(axis.extent, "expr", tirx.const(axis.extent, axis.var.ty))
-
-
-def _equal(a: int, b: int) -> bool:
-    return same(getattr(a, "expr", int(a)), getattr(b, "expr", int(b)))
 
 
 def _finite(value: Any) -> Any:

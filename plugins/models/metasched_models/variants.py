@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from metasched import Array
-from metasched.backends import Argument, Bound, FallbackNode, Repeat, Signature
+from metasched.backends import Argument, Bound, FallbackNode, Signature
 from metasched.sizes import Extent, Requirement, Size
 
 
@@ -26,11 +26,6 @@ class Call:
     bounds: tuple[Bound, ...] = ()
     sizes: Mapping[str, Extent] = field(default_factory=dict, hash=False)
     """For each of the task's open sizes, by name: its value in the model's own dimensions."""
-    repeat: Repeat | None = None
-
-    @property
-    def rounds(self) -> Extent:
-        return self.repeat.count if self.repeat else 1
 
     def tensors(self, arguments: Sequence[Argument]) -> list[tuple[str, Argument]]:
         """Each operand, with the one of the task's `arguments` that it is."""

@@ -4,6 +4,8 @@ from metasched import hookimpl
 from metasched.rules import Rule
 
 from .cross_thread import CrossThreadReduction
+from .scatters import PartitionScatter
+from .segments import ReduceSegments
 from .vector import VectorReduction
 
 METASCHED_API = 1
@@ -11,4 +13,4 @@ METASCHED_API = 1
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [VectorReduction, CrossThreadReduction]
+    return [PartitionScatter, ReduceSegments, VectorReduction, CrossThreadReduction]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from metasched.backends import ALIGNMENT, Argument, Entry, Place, Repeat, Signature, Step
+from metasched.backends import ALIGNMENT, Argument, Entry, Place, Signature, Step
 from metasched.sizes import Extent, maximum, value_of
 
 from ..variants import Call, Variant
@@ -37,10 +37,8 @@ def lay_out(
         varying = [position - count for position in kernel.varying[count:]]
         at = {operand: n for n, operand in enumerate(varying, len(fixed))}
         bounds = tuple(replace(bound, operand=at[bound.operand]) for bound in call.bounds)
-        if repeat := call.repeat:
-            repeat = Repeat(repeat.count, at[repeat.carried], tuple(at[n] for n in repeat.sliced))
         operands = (places[call.operands[position]] for position in varying)
-        steps.append(Step(call.task, (*fixed, *operands), bounds, call.sizes, repeat))
+        steps.append(Step(call.task, (*fixed, *operands), bounds, call.sizes))
     return Entry(variant.signature, tuple(steps), scratch_bytes, weight_bytes)
 
 
@@ -79,7 +77,5 @@ def share_scratch(
 
 
 def _nbytes(argument: Argument, call: Call) -> Extent:
-    count: Any = call.rounds * math.prod(
-        value_of(extent, call.sizes) for extent in argument.extents
-    )
+    count: Any = math.prod(value_of(extent, call.sizes) for extent in argument.extents)
     return padded(count * np.dtype(argument.dtype).itemsize)

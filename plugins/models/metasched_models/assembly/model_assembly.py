@@ -7,7 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
-from metasched import UsageError
 from metasched.backends import (
     WEIGHTS,
     Assembly,
@@ -52,12 +51,6 @@ class ModelAssembly(Assembly):
 
     def __init__(self, bench: Bench, program: Program, model: ModelData) -> None:
         super().__init__(bench, program)
-        backend = bench.builder.backend
-        if not backend.repeats_steps and any(x.repeat for v in model.variants for x in v.calls):
-            raise UsageError(
-                f"{program.name} has a recurrence, as an LSTM or a TopK does, and the "
-                f"{backend.name} back end cannot link those."
-            )
         self._model = model
 
     def lay_out(self, winners: Sequence[Candidate]) -> Layout | Failure:

@@ -54,7 +54,7 @@ def time_lineups(
     while len(rounds) < _MIN_ROUNDS or time.perf_counter() < end:
         rounds.append([[each(1) for each in lineup] for lineup in timers])
     tasks = [call.task for call in variant.calls]
-    times = np.median(rounds[1:], 0) * [value_of(c.rounds, variant.sizes) for c in variant.calls]
+    times = np.median(rounds[1:], 0)
     return [np.bincount(tasks, row, len(lineups[0])).tolist() for row in times]
 
 

@@ -32,6 +32,8 @@ from ..graph.nodes import (
     Pool,
     Reduce,
     Scan,
+    Scatter,
+    Segments,
     Take,
     in_order,
 )
@@ -113,8 +115,10 @@ def _interval(node: Node, operands: Sequence[Interval], portable: bool) -> Inter
 def _inherited(node: Node, operands: Sequence[Interval], value: Array) -> Any:
     """The radius that those of the operands give."""
     x = operands[0]
-    if isinstance(node.op, Scan):  # Its rounds are not followed.
+    if isinstance(node.op, Scan | Segments):  # Their rounds are not followed.
         return np.array(np.inf if node.is_float or any(x.radius.any() for x in operands) else 0)
+    if isinstance(node.op, Scatter):
+        return _of_scatter(node.op, node, *operands)
     if isinstance(node.op, Conv) and node.is_float:
         # Winograd's transform mixes each element with its neighbours.
         image = tuple(range(1, x.value.ndim))
@@ -152,6 +156,24 @@ def _inherited(node: Node, operands: Sequence[Interval], value: Array) -> Any:
         case Pad():
             node = dataclasses.replace(node, op=dataclasses.replace(node.op, value=0))
     return liberties.in_float64(node, [each.radii for each in operands])
+
+
+def _of_scatter(op: Scatter, node: Node, old: Interval, places: Interval, terms: Interval) -> Any:
+    """Of a sum, it allows for any order of the terms, since a framework may have its own."""
+    if places.radius.any() or (op.function == "mul" and node.is_float):
+        return np.array(np.inf)
+    summing = dataclasses.replace(node, op=dataclasses.replace(op, function="add"), dtype="float64")
+
+    def total(first: Array, each: Array) -> Array:
+        wide = first.astype("float64"), places.value, each.astype("float64")
+        return interpreter.evaluate(summing, wide)
+
+    radius = total(old.radii, terms.radii)
+    if op.function == "add" and node.is_float:
+        size = total(np.abs(old.value), np.abs(terms.value))
+        is_safe = size < _safe_size(node)
+        radius += np.where(is_safe, _MARGIN * liberties.epsilon(node.dtype) * size, np.inf)
+    return radius
 
 
 def _spread(node: Node, operands: Sequence[Interval], value: Array) -> Any:

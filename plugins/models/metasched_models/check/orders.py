@@ -19,10 +19,10 @@ def decided_by_ties(graph: Mapping[str, Node], inputs: Mapping[str, Array]) -> s
     def rule(old: Node, operands: list[Node]) -> Node:
         if not _ranks(old):
             return node(old.op, operands, old.shape, old.dtype)
-        (keys,) = interpreter.run(operands[-1:], inputs)[0]
+        assert isinstance(old.op, Scan)
+        (keys,) = interpreter.run([operands[len(old.op.body.following)]], inputs)
         places = np.argsort(keys, kind="stable")[:, ::-1][:, : old.fixed_shape[0]]
-        states = np.stack([np.take_along_axis(keys, places, 1).T, places.T], 1)
-        return constant(states[..., None], old.dtype)
+        return constant(places.T[..., None], old.dtype)
 
     ours, others = (interpreter.run(each, inputs) for each in (outputs, rewrite(outputs, rule)))
     results = zip(graph, ours, others, strict=True)

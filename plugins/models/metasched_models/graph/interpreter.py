@@ -28,14 +28,18 @@ from .nodes import (
     Pad,
     Pool,
     Reduce,
+    Reducer,
     Reshape,
     Scan,
+    Scatter,
+    Segments,
     Shape,
     Slice,
     Take,
     Transpose,
+    identity,
     in_order,
-    one_round,
+    siblings_key,
 )
 
 Evaluator = Callable[[Node, Sequence[Array]], Array]
@@ -106,13 +110,16 @@ def run(
     nodes = list(in_order(outputs))
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
     values: dict[Node, Array] = {}
+    scans: dict[object, list[Array]] = {}
     for node in nodes:
         if isinstance(node.op, Input):
             values[node] = inputs[node.op.name]
         elif node.value is not None:
             values[node] = node.value
         elif isinstance(node.op, Scan):
-            values[node] = _scanned(node, [values[operand] for operand in node.inputs], step)
+            if (key := siblings_key(node)) not in scans:
+                scans[key] = _scanned(node.op, [values[operand] for operand in node.inputs], step)
+            values[node] = scans[key][node.op.result]
         else:
             values[node] = step(node, [values[operand] for operand in node.inputs])
         uses.subtract(node.inputs)
@@ -158,21 +165,47 @@ def _value(node: Node, operands: Sequence[Array]) -> Any:
         case Pool(reducer, window) as pool:
             taps = (_tap(pool, _widened(x), at, node.shape) for at in np.ndindex(window))
             return functools.reduce(_REDUCERS[reducer], taps)
-        case Scan():
-            return _scanned(node, operands, evaluate)
+        case Scatter():
+            return _scattered(node.op, *operands)
+        case Segments(reducer):
+            return _segments_reduced(reducer, *operands)
+        case Scan(result=result):
+            return _scanned(node.op, operands, evaluate)[result]
     raise AssertionError(f"{node} is not computed")
 
 
-def _scanned(scan: Node, operands: Sequence[Array], step: Evaluator) -> Array:
-    assert isinstance(scan.op, Scan)
-    following, inputs = one_round(scan, with_others=False)
-    names = [x.op.name for x in inputs if isinstance(x.op, Input)]
-    sliced, others = operands[1 : 1 + scan.op.sliced], operands[1 + scan.op.sliced :]
-    states = [operands[0]]
-    for number in range(scan.fixed_shape[0]):
-        values = states[-1], *(x[number] for x in sliced), *others
-        states += run([following], dict(zip(names, values, strict=True)), step)
-    return np.stack(states[1:])
+def _scanned(scan: Scan, operands: Sequence[Array], step: Evaluator) -> list[Array]:
+    body, made = scan.body, []
+    names = [x.op.name for x in body.inputs if isinstance(x.op, Input)]
+    states, rest = operands[: len(body.following)], operands[len(body.following) :]
+    for number in range(int(scan.count)):
+        given = (x[number : number + 1] for x in rest[: body.stacks])
+        inputs = dict(zip(names, (*states, *given, *rest[body.stacks :]), strict=True))
+        results = run(body.outputs, inputs, step)
+        made.append(results[: len(body.rows)])
+        states = results[len(body.rows) :]
+    return [*map(np.concatenate, zip(*made, strict=True)), *states]
+
+
+def _scattered(op: Scatter, old: Array, places: Array, terms: Array) -> Array:
+    # A place of -1 goes to a row of its own.
+    result = np.concatenate([old, old.take([0], op.axis)], op.axis)
+    index: list[Any] = list(np.indices(terms.shape, sparse=True))
+    index[op.axis] = np.clip(places, -1, old.shape[op.axis])
+    flat = np.ravel_multi_index(index, result.shape, mode="wrap")
+    flat, result = np.broadcast_to(flat, terms.shape).reshape(-1), np.ascontiguousarray(result)
+    if op.function:
+        combine = _FUNCTIONS.get(op.function) or getattr(np, op.function)
+        combine.at(result.reshape(-1), flat, terms.reshape(-1))  # type: ignore[union-attr]
+    else:
+        result.reshape(-1)[flat] = terms.reshape(-1)
+    return np.delete(result, -1, op.axis)
+
+
+def _segments_reduced(reducer: Reducer, terms: Array, starts: Array, ends: Array) -> Array:
+    first = identity(reducer, terms.dtype.name)
+    borders = np.clip([starts, ends], 0, len(terms)).T
+    return np.stack([_REDUCERS[reducer].reduce(terms[a:b], initial=first) for a, b in borders])
 
 
 def _widened(x: Array) -> Array:

@@ -165,17 +165,55 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Scan:
-    """`state = step(state, *slices, *others)`, again and again. It stacks the states.
+class Scatter:
+    """The first operand, with each element of the third combined in at the place in the second.
 
-    The operands are the first state, `sliced` tensors with a slice for each round, and the others.
-    A step is one kernel, so it must not reshape what it computes.
+    Places run along `axis`, and broadcast. They are in range, or else -1, which is skipped.
     """
 
-    step: Callable[..., "Node"]
-    sliced: int
+    axis: int
+    function: str | None
+    """One of `Map`'s. With None, the last to be written stays."""
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Row n reduces the first operand's rows from n of the second up to n of the third."""
+
+    reducer: Reducer
+
+
+@dataclass(frozen=True)
+class Body:
+    """One round of a scan, as a graph of its own."""
+
+    inputs: tuple["Node", ...]
+    """An `Input` for each state, for each row that it is given, and for each other operand."""
+    following: tuple["Node", ...]
+    """The next value of each state."""
+    rows: tuple["Node", ...]
+    """What it gives out. Like the rows that it is given, each has a first extent of 1."""
+    stacks: int
+    """How many rows it is given."""
+
+    @property
+    def outputs(self) -> tuple["Node", ...]:
+        return *self.rows, *self.following
+
+
+@dataclass(frozen=True)
+class Scan:
+    """One result of `count` rounds: the stack of one of the body's rows, or a last state.
+
+    The operands are the first states, the stacks with a row for each round, and the others.
+    """
+
+    body: Body
+    count: Extent
+    result: int
+    """Its position among the body's outputs."""
     ranks: bool = False
-    """Whether it sorts the rows of its last operand, and each state is a key and its place."""
+    """Whether it sorts the rows of its first other operand, and gives out the places."""
 
 
 View = Transpose | Slice | Broadcast | Pad
@@ -184,7 +222,7 @@ Heavy = MatMul | Conv | Pool
 Generated = Extents | Iota
 """What would be a constant, if the sizes were fixed."""
 Moving = Reshape | View | Dequantise | Concat | Take
-Op = Input | Constant | Generated | Moving | Map | Reduce | Heavy | Scan
+Op = Input | Constant | Generated | Moving | Map | Reduce | Heavy | Scatter | Segments | Scan
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -283,6 +321,15 @@ def once_for_each_node(function: Callable[..., T]) -> Callable[..., T]:
     return remembering
 
 
+def identity(reducer: Reducer, dtype: str) -> float:
+    """What it makes of no elements."""
+    if reducer in ("sum", "prod"):
+        return int(reducer == "prod")
+    if "float" in dtype:
+        return math.inf if reducer == "min" else -math.inf
+    return np.iinfo(dtype).max if reducer == "min" else np.iinfo(dtype).min
+
+
 def is_fixed(extents: Iterable[Any]) -> bool:
     return not any(isinstance(extent, Size) for extent in extents)
 
@@ -315,15 +362,10 @@ def in_order(outputs: Iterable[Node]) -> Iterator[Node]:
             stack.extend((operand, False) for operand in reversed(current.inputs))
 
 
-def one_round(scan: Node, *, with_others: bool) -> tuple[Node, list[Node]]:
-    """The next state, and what stands for each operand: an input, or `with_others` itself."""
+def siblings_key(scan: Node) -> object:
+    """Equal for the results of one scan."""
     assert isinstance(scan.op, Scan)
-    operands = []
-    for position, x in enumerate(scan.inputs):
-        is_own = with_others and position > scan.op.sliced
-        shape = x.shape[1:] if 0 < position <= scan.op.sliced else x.shape
-        operands.append(x if is_own else node(Input(f"\0{position}"), [], shape, x.dtype))
-    return scan.op.step(*operands), operands
+    return scan.op.body, scan.op.count, scan.inputs
 
 
 def rewrite(outputs: Sequence[Node], rule: Callable[[Node, list[Node]], Node]) -> list[Node]:

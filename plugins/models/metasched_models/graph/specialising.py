@@ -10,7 +10,22 @@ import numpy as np
 from metasched.sizes import Size, value_of
 
 from . import symbolic, tensors
-from .nodes import Concat, Extents, Iota, Node, Op, Pad, Reduce, constant, in_order, node
+from .nodes import (
+    Body,
+    Concat,
+    Extents,
+    Iota,
+    Node,
+    Op,
+    Pad,
+    Reduce,
+    Scatter,
+    Segments,
+    constant,
+    identity,
+    in_order,
+    node,
+)
 
 
 def specialised(outputs: Iterable[Node], sizes: Mapping[str, int]) -> dict[Node, Node]:
@@ -20,6 +35,11 @@ def specialised(outputs: Iterable[Node], sizes: Mapping[str, int]) -> dict[Node,
     def at(x: Any) -> Any:
         if isinstance(x, tuple):
             return tuple(map(at, x))
+        if isinstance(x, Body):
+            own = specialised([*x.inputs, *x.outputs], sizes)
+            sides = (tuple(map(own.__getitem__, side)) for side in (x.inputs, x.following, x.rows))
+            inputs, following, rows = sides
+            return Body(inputs, following, rows, x.stacks)
         return number(x) if isinstance(x, Size) else x
 
     new: dict[Node, Node] = {}
@@ -42,5 +62,7 @@ def _fixed(op: Op, inputs: list[Node], shape: tuple[int, ...], dtype: str) -> No
             return node(op, [x for x in inputs if x.size], shape, dtype)
     if all(x.size for x in inputs):
         return node(op, inputs, shape, dtype)
-    nothing = tensors.identity(op.reducer, dtype) if isinstance(op, Reduce) else 0
+    if isinstance(op, Scatter):
+        return inputs[0]
+    nothing = identity(op.reducer, dtype) if isinstance(op, Reduce | Segments) else 0
     return tensors.broadcast(constant(op.value if isinstance(op, Pad) else nothing, dtype), shape)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -27,13 +27,15 @@ from .nodes import (
     Reduce,
     Reducer,
     Reshape,
-    Scan,
+    Scatter,
+    Segments,
     Shape,
     Slice,
     Take,
     Transpose,
     Unsupported,
     constant,
+    identity,
     is_fixed,
     node,
     open_sizes,
@@ -288,28 +290,24 @@ def reduce(reducer: Reducer, x: Node, axes: Iterable[int], dtype: str | None = N
     return _folded(node(Reduce(reducer, long), [x], shape, dtype)) if long else cast(x, dtype)
 
 
-def scan(
-    step: Callable[..., Node],
-    count: Extent,
-    first: Node,
-    sliced: Sequence[Node],
-    *others: Node,
-    ranks: bool = False,
-) -> Node:
-    """The state after each of `count` rounds, as `Scan` describes."""
-    require_at_most(1, count)
-    # What moves from round to round has to be in memory, where a constant may be packed.
-    moving = [x if x.value is None else node(Map("cast"), [x], x.shape) for x in (first, *sliced)]
-    return node(Scan(step, len(sliced), ranks), [*moving, *others], (count, *first.shape))
+def scatter(x: Node, places: Node, terms: Node, axis: int, function: str | None) -> Node:
+    """As `Scatter` describes. `terms` has the shape of `x`, but along `axis`."""
+    if terms.size == 0 or x.size == 0:
+        return x
+    terms = conformed(terms, _with(x.shape, axis, terms.shape[axis]))
+    places = _aligned(places.inputs[0] if isinstance(places.op, Broadcast) else places, terms.shape)
+    if terms.shape[axis] == 1:  # Each element can see whether the one term is its own.
+        own = symbolic.iota(_with([1] * x.rank, axis, x.shape[axis]), dtype=places.dtype)
+        new = apply(function, x, terms) if function else terms
+        return apply("where", apply("equal", own, places), new, x)
+    return _folded(node(Scatter(axis, function), [x, places, terms], x.shape))
 
 
-def identity(reducer: Reducer, dtype: str) -> float:
-    """What it makes of no elements."""
-    if reducer in ("sum", "prod"):
-        return int(reducer == "prod")
-    if "float" in dtype:
-        return math.inf if reducer == "min" else -math.inf
-    return np.iinfo(dtype).max if reducer == "min" else np.iinfo(dtype).min
+def reduce_segments(reducer: Reducer, terms: Node, starts: Node, ends: Node) -> Node:
+    shape = (*starts.shape, *terms.shape[1:])
+    if terms.size == 0:
+        return broadcast(constant(identity(reducer, terms.dtype), terms.dtype), shape)
+    return node(Segments(reducer), [terms, starts, ends], shape)
 
 
 def mean(x: Node, axes: Iterable[int]) -> Node:

@@ -16,6 +16,8 @@ Element = Callable[[Index], Any]
 @dataclass(frozen=True, eq=False)
 class Stored:
     tensor: te.Tensor
+    node: object = None
+    """That of which it is the stage, where that is known."""
 
     def __call__(self, index: Index) -> Any:
         return self.tensor(*index)
@@ -24,6 +26,11 @@ class Stored:
 def stored(shape: Sequence[Any], element: Element, name: str) -> Stored:
     axes = [f"i{dim}" for dim in range(len(shape))]
     return Stored(te.compute(shape, lambda *index: element(index), name, varargs_names=axes))
+
+
+def as_tensor(shape: Sequence[Any], element: Element, name: str) -> te.Tensor:
+    """A new stage, unless it is stored already."""
+    return (element if isinstance(element, Stored) else stored(shape, element, name)).tensor
 
 
 class Variables:

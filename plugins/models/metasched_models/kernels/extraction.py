@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metasched import Array, Workload
-from metasched.backends import Bound, Repeat, Sizes, Task
+from metasched.backends import Bound, Sizes, Task
 from metasched.sizes import Extent, Size, value_of
 
 from ..graph.nodes import (
@@ -23,8 +23,11 @@ from ..graph.nodes import (
     Pool,
     Reduce,
     Scan,
+    Scatter,
+    Segments,
     Take,
     constant,
+    in_order,
     node,
 )
 from ..graph.tensors import with_rank
@@ -33,7 +36,7 @@ from ..passes.caches import is_appending
 from ..passes.last_bits import feeding_steps
 from ..passes.rounding import holds_rounding
 from ..variants import Call, tail_of
-from .fusion import Fusion, fuse, round_kernel, stored
+from .fusion import Fusion, stored
 from .grouping import group
 from .loops import structure_of, to_workload
 
@@ -96,38 +99,34 @@ class Extraction:
         rounded, feeding, panels = {}, feeding_steps(names), ties.storage(names)
         # A program has a task even if no output has any elements.
         roots = list(names) or [node(Map("cast"), [constant([0], "int32")], [1])]
-        for kernel in group(fuse(roots), roots):
-            root, inner = kernel.root, list[Node]()
+        for kernel in group(roots):
+            root = kernel.root
             if root in appended:  # Its parts are in their places already.
                 continue
-            if isinstance(root.op, Scan):
-                kernel, inner = round_kernel(root)
             structure, operands = structure_of(kernel, panels)
             if structure not in self._written:
                 self._written[structure] = to_workload(
                     kernel, _describe(kernel, typical[-1]), panels
                 )
             workload, sizes = self._written[structure]
-            if root in feeding:
+            if not feeding.isdisjoint(kernel.results):
                 workload = dataclasses.replace(workload, feeds_a_step=True)
-            result = names.setdefault(root, f"\0{len(steps)}")  # No model has this name.
-            outer = dict(zip(inner, root.inputs, strict=False))
-            read = (stored(outer.get(x, x)) for x in operands)
-            values = (*(self._name(x, names, panels.get(x)) for x in read), result)
-            bounds, timed = _bounds(kernel, operands), _timed_sizes(kernel, typical)
-            repeat = _repeat(root, inner, operands)
-            calls = [
-                Call(
-                    self._task(kernel, workload, sizes, at, awkward), values, bounds, sizes, repeat
-                )
-                for at in timed
+            read = [self._name(x, names, panels.get(x)) for x in map(stored, operands)]
+            # No model has such names.
+            results = [
+                names.setdefault(x, f"\0{len(steps)}.{n}") for n, x in enumerate(kernel.results)
             ]
-            for call, at in zip(calls, typical, strict=True):
-                self._counts[call.task] += max(1, value_of(call.rounds, at))
+            values, bounds = (*read, *results), _bounds(kernel, operands)
+            calls = [
+                Call(self._task(kernel, workload, sizes, at, awkward), values, bounds, sizes)
+                for at in _timed_sizes(kernel, typical)
+            ]
+            for call in calls:
+                self._counts[call.task] += 1
                 self._priorities[call.task] = max(self._priorities[call.task], priority)
             steps.append(calls)
             if holds_rounding(root):
-                rounded[result] = root, f"kernel {len(steps)} ({workload.name})"
+                rounded[results[0]] = root, f"kernel {len(steps)} ({workload.name})"
         return Extracted(list(zip(*steps, strict=True)), rounded)
 
     def _task(
@@ -178,6 +177,9 @@ def _place_tail(cache: Node, name: str, names: dict[Node, str]) -> bool:
 def _timed_sizes(kernel: Fusion, typical: Sequence[Sizes]) -> list[Sizes]:
     """For each sub-range, the sizes that its task is tuned for. Each further task costs a build."""
     product = kernel.anchor
+    if isinstance(kernel.root.op, Scan):
+        step = in_order(kernel.root.op.body.outputs)
+        product = next((x for x in step if isinstance(x.op, MatMul)), None)
     if product is None or not isinstance(product.op, MatMul | Conv):
         return [typical[-1]] * len(typical)
     rows = product.shape[-2] if isinstance(product.op, MatMul) else math.prod(product.shape[:-1])
@@ -189,13 +191,6 @@ def _timed_sizes(kernel: Fusion, typical: Sequence[Sizes]) -> list[Sizes]:
         is_apart = least < own < _MANY_ROWS and 2 * own <= larger
         chosen.append(sizes if is_apart else chosen[-1])
     return chosen[::-1]
-
-
-def _repeat(root: Node, inner: list[Node], operands: list[Node]) -> Repeat | None:
-    if not isinstance(root.op, Scan):
-        return None
-    carried, *sliced = map(operands.index, inner[: 1 + root.op.sliced])
-    return Repeat(root.shape[0], carried, tuple(sliced))
 
 
 def _bounds(kernel: Fusion, operands: list[Node]) -> tuple[Bound, ...]:
@@ -238,6 +233,6 @@ def _step(member: Node) -> str | None:
             return f"pool_{reducer}"
         case Dequantise(bits=bits) if member.is_weight:
             return f"int{bits}"
-        case MatMul() | Conv() | Take():
+        case MatMul() | Conv() | Take() | Scatter() | Segments() | Scan():
             return type(member.op).__name__.lower()
     return None

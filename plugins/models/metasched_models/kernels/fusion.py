@@ -10,7 +10,7 @@ elementwise operations that no other kernel needs. Beyond those it holds one of:
 
 import enum
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 
 from ..graph.dimensions import inverse, permuted
@@ -28,11 +28,13 @@ from ..graph.nodes import (
     Reduce,
     Reshape,
     Scan,
+    Scatter,
+    Segments,
     Take,
     Transpose,
     View,
     in_order,
-    one_round,
+    siblings_key,
 )
 from ..passes.rounding import is_relabelling, is_rounding
 
@@ -49,6 +51,17 @@ class Fusion:
     reduces_rows: bool = False
     parts: Sequence["Fusion"] = ()
     """The kernels that it joins, if it is a group of them."""
+    others: Sequence[Node] = ()
+    """Further members that it stores."""
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return self.root, *self.others
+
+    @property
+    def operands(self) -> list[Node]:
+        members = set(self.members)
+        return list(dict.fromkeys(x for m in self.members for x in m.inputs if x not in members))
 
 
 class _Use(enum.IntEnum):
@@ -64,22 +77,28 @@ Use = _Use | Axes
 """A tuple gives the dimension of the root that each of the node's dimensions runs along."""
 
 
-def fuse(outputs: Sequence[Node]) -> list[Fusion]:
+def fuse(outputs: Sequence[Node], also_stored: Iterable[Node] = ()) -> list[Fusion]:
     """The kernels, in an order in which they can run."""
     nodes = list(in_order(outputs))
-    stored = {*outputs, *(x.inputs[0] for x in nodes if isinstance(x.op, Reshape))}
+    stored = {*outputs, *also_stored, *(x.inputs[0] for x in nodes if isinstance(x.op, Reshape))}
     stored.update(x.inputs[1] for x in nodes if isinstance(x.op, Take))  # To check their range.
-    scans = [x for x in nodes if isinstance(x.op, Scan)]
-    stored.update(scans, *(x.inputs for x in scans))
+    stored.update(x for x in nodes if isinstance(x.op, Scatter | Segments | Scan))
     stored.update(_approximated_operands(nodes))
+    siblings: defaultdict[object, list[Node]] = defaultdict(list)
+    for scan in (x for x in nodes if isinstance(x.op, Scan)):
+        siblings[siblings_key(scan)].append(scan)
+        stored.update(x for x in scan.inputs if isinstance(x.op, Dequantise))
+    others = {first: rest for first, *rest in siblings.values()}
     readers: defaultdict[Node, dict[Fusion, set[Use]]] = defaultdict(lambda: defaultdict(set))
     kernels: list[Fusion] = []
     for current in reversed(nodes):
-        if isinstance(current.op, Input | Constant | Reshape):
+        is_sibling = isinstance(current.op, Scan) and current not in others
+        if isinstance(current.op, Input | Constant | Reshape) or is_sibling:
             continue
         homes = {kernel: _combined(uses) for kernel, uses in readers.pop(current, {}).items()}
         if current in stored or not _may_join(current, homes, readers):
-            kernels.append(Fusion(current))
+            rest = others.get(current, [])
+            kernels.append(Fusion(current, list(rest), others=rest))
             homes = {kernels[-1]: tuple(range(current.rank))}
         for kernel, use in homes.items():
             _join(kernel, current, use)
@@ -88,14 +107,15 @@ def fuse(outputs: Sequence[Node]) -> list[Fusion]:
     return kernels[::-1]
 
 
-def round_kernel(scan: Node) -> tuple[Fusion, list[Node]]:
-    """For one round of a scan, with what stands in it for each of the scan's operands."""
-    root, operands = one_round(scan, with_others=True)
-    outside = set(in_order(operands))
-    members = [x for x in in_order([root]) if x.inputs or is_free(x)]
-    members = [x for x in reversed(members) if x not in outside]
-    anchor = next((x for x in members if isinstance(x.op, Heavy)), None)
-    return Fusion(root, members, anchor), operands
+def joined(parts: Sequence[Fusion], results: Sequence[Node]) -> Fusion:
+    """One kernel, in which the roots of all these are stages."""
+    roots, members = {part.root for part in parts}, list[Node]()
+    for part in parts:
+        members += (x for x in part.operands if isinstance(x.op, Reshape) and stored(x) in roots)
+        members += reversed(part.members)
+    anchor = next((part.anchor for part in reversed(parts) if part.anchor), None)
+    *others, root = results
+    return Fusion(root, list(dict.fromkeys(members))[::-1], anchor, parts=parts, others=others)
 
 
 def stored(value: Node) -> Node:
@@ -181,9 +201,11 @@ def _origin(node: Node) -> Node:
 
 def _use_of_operand(node: Node, position: int, use: Use) -> Use:
     operand = node.inputs[position]
+    if isinstance(node.op, Scan) and position < len(node.op.body.following) + node.op.body.stacks:
+        return _Use.SCATTERED
     if isinstance(node.op, Heavy | Take | Scan | Dequantise):
         return _Use.FROM_MEMORY
-    if isinstance(node.op, Reduce):
+    if isinstance(node.op, Reduce | Scatter | Segments):
         return _Use.SCATTERED
     if isinstance(node.op, Map) and operand.size == node.size:
         return use

@@ -1,145 +1,199 @@
 """Joining kernels that a large, cheap tensor lies between, so that the search can fuse them.
 
-A group starts where all pairs of two operands are combined, as for attention's scores or the
-distances between points. It takes in every kernel that reads those, and ends with the first tensor
-that is all that is left of them. Products of the same input are joined too, as in a gated MLP.
+A *sweep* is the sums that run along one axis of some pairs, with all that makes those pairs. Sums
+along another axis, as a gradient has, are another sweep, which computes the pairs again. Products
+of the same input are joined too, as in a gated MLP.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import graphlib
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from ..graph.nodes import Dequantise, Map, MatMul, Node, Reduce, Reshape, Scan, Take, nominal
+from metasched.sizes import Extent
+
+from ..graph.nodes import Map, Node, Reduce, Reshape, View, in_order
+from ..graph.pairs import Pairs, has_few_rows, is_product
 from ..passes.rounding import holds_rounding
-from .fusion import Fusion, stored
+from .fusion import Fusion, fuse, is_free, joined, stored
 
-_FEW_ROWS = 4
-_GROWTH = 8
-"""A tensor of pairs is this many times as large as what it is made of."""
-_CHEAP_DEPTH = 256
-"""A product with longer sums runs at the peak by itself."""
-_MOST_KERNELS = 12
+_SHORT_ROW = 4096
+"""A tile can hold whole rows of so many pairs, and pass over them again."""
+_MOST_KERNELS = 48
 
 
-def group(kernels: Sequence[Fusion], outputs: Collection[Node]) -> list[Fusion]:
-    flow, joined = _Flow(kernels, outputs), dict[Fusion, Fusion | None]()
-    for kernel in kernels:
-        parts = flow.from_pairs(kernel) or flow.with_sibling(kernel)
-        if parts and joined.keys().isdisjoint(parts):
-            joined |= dict.fromkeys(parts) | {parts[-1]: _joined(parts)}
-    return list(filter(None, (joined.get(kernel, kernel) for kernel in kernels)))
+@dataclass(eq=False)
+class _Sweep:
+    axes: dict[object, Extent]
+    own: set[Fusion] = field(default_factory=set)
+    """Its sums, and the small kernels between them."""
+    pairs: set[Fusion] = field(default_factory=set)
+
+
+def group(outputs: Sequence[Node]) -> list[Fusion]:
+    """The kernels, in an order in which they can run."""
+    kept = {x for x in in_order(outputs) if holds_rounding(x)}
+    while True:
+        pairs = Pairs(outputs, kept)
+        flow = _Flow(fuse(outputs, pairs.statistics), pairs)
+        if not (wasteful := flow.wasteful()):
+            return _with_siblings_joined(flow.kernels(outputs), outputs)
+        kept |= wasteful
 
 
 class _Flow:
-    """Which kernels read the result of each."""
+    """The kernels of a graph, and their sweeps."""
 
-    def __init__(self, kernels: Sequence[Fusion], outputs: Collection[Node]) -> None:
-        self._outputs = set(outputs)
-        self._positions = {kernel: n for n, kernel in enumerate(kernels)}
-        self._readers: defaultdict[Node, set[Fusion]] = defaultdict(set)
+    def __init__(self, kernels: Sequence[Fusion], pairs: Pairs) -> None:
+        self._pairs, self._positions = pairs, {kernel: n for n, kernel in enumerate(kernels)}
+        self._makers = _makers(kernels)
+        self._sweeps: dict[Fusion, _Sweep] = {}
         for kernel in kernels:
-            for operand in _operands(kernel):
-                self._readers[stored(operand)].add(kernel)
+            if kernel.root not in pairs and (behind := self._pairs_behind(kernel)):
+                self._place(kernel, behind)
 
-    def from_pairs(self, first: Fusion) -> list[Fusion]:
-        """The group that starts there, if any does."""
-        if not _makes_pairs(first):
-            return []
-        parts, pairs, waiting = [first], {first.root}, set[Fusion]()
-        while len(parts) < _MOST_KERNELS and self._may_stay_inside(parts[-1].root):
-            waiting |= self._readers[parts[-1].root]
-            waiting.remove(kernel := min(waiting, key=self._positions.__getitem__))
-            reads_pairs = not pairs.isdisjoint(map(stored, _operands(kernel)))
-            if not _may_follow(kernel, parts) or (_is_product(kernel) and not reads_pairs):
-                break
-            parts.append(kernel)
-            if reads_pairs and _keeps_pairs(kernel, first):
-                pairs.add(kernel.root)
-            elif not waiting:
-                return parts
-        return []
+    def wasteful(self) -> set[Node]:
+        """The pairs that are better stored after all."""
+        sweeps = set(self._sweeps.values())
+        uses = Counter(kernel.root for sweep in sweeps for kernel in sweep.pairs)
+        long = {x.root for sweep in sweeps if len(sweep.pairs) > _MOST_KERNELS for x in sweep.pairs}
+        return long | {x for x in uses if uses[x] > 1 and not self._pairs.is_worth_repeating(x)}
 
-    def with_sibling(self, first: Fusion) -> list[Fusion]:
-        """It and another product of the same input, whose epilogue alone reads it."""
-        if not _is_product(first) or not self._may_stay_inside(first.root):
-            return []
-        other, *more = self._readers[first.root]
-        if more or not _is_product(other) or not _may_follow(other, [first]):
-            return []
-        assert first.anchor and other.anchor
-        is_sibling = first.anchor.inputs[0] is other.anchor.inputs[0]
-        is_alike = first.root.shape == other.root.shape and not _has_few_rows(first.root)
-        return [first, other] if is_sibling and is_alike else []
+    def kernels(self, outputs: Sequence[Node]) -> list[Fusion]:
+        alone = [x for x in self._positions if x.root not in self._pairs and x not in self._sweeps]
+        parts = {
+            sweep: sorted(sweep.own | sweep.pairs, key=self._positions.__getitem__)
+            for sweep in self._sweeps.values()
+        }
+        whole = (joined(each, [each[-1].root]) for each in parts.values())
+        wanted = {*outputs, *(stored(x) for kernel in (*alone, *whole) for x in kernel.operands)}
+        places = {kernel: self._positions[kernel] for kernel in alone}
+        for each in parts.values():
+            group = joined(each, [part.root for part in each if part.root in wanted])
+            places[group] = self._positions[each[-1]]
+        return _in_running_order(places)
 
-    def _may_stay_inside(self, root: Node) -> bool:
-        is_wanted = root in self._outputs or not self._readers[root] or holds_rounding(root)
-        return root.dtype == "float32" and not is_wanted
+    def _place(self, kernel: Fusion, behind: set[Fusion]) -> None:
+        """In the last sweep that can take it, or else in a new one."""
+        sums = (x for x in kernel.members if x not in self._pairs)
+        total = next(x for x in sums if any(map(self._pairs.__contains__, x.inputs)))
+        new = _Sweep(self._pairs.summed_axes(total))
+        for sweep in dict.fromkeys(reversed(self._sweeps.values())):
+            if sweep.axes == new.axes and not behind.isdisjoint(sweep.pairs):
+                between = self._between(sweep, kernel)
+                if self._may_join(sweep, kernel, between):
+                    new = sweep
+                    new.own |= {x for x in between if x.root not in self._pairs}
+                    break
+        new.own.add(kernel)
+        new.pairs |= behind
+        self._sweeps |= dict.fromkeys(new.own, new)
+
+    def _may_join(self, sweep: _Sweep, kernel: Fusion, between: set[Fusion]) -> bool:
+        others = [x for x in between - sweep.own if x.root not in self._pairs]
+        if any(x in self._sweeps or not _is_elementwise(x) for x in others):
+            return False
+        if holds_rounding(kernel.root) or any(holds_rounding(x.root) for x in sweep.own):
+            return False
+        is_short = all(isinstance(n, int) and n <= _SHORT_ROW for n in sweep.axes.values())
+        parts = sorted({*between, kernel}, key=self._positions.__getitem__)
+        return is_short or _is_one_pass(parts, sweep, self._pairs)
+
+    def _read_by(self, kernel: Fusion) -> list[Fusion]:
+        return [self._makers[x] for x in map(stored, kernel.operands) if x in self._makers]
+
+    def _pairs_behind(self, kernel: Fusion) -> set[Fusion]:
+        found, pending = set[Fusion](), [kernel]
+        while pending:
+            new = {x for x in self._read_by(pending.pop()) if x.root in self._pairs} - found
+            found |= new
+            pending += new
+        return found
+
+    def _between(self, sweep: _Sweep, kernel: Fusion) -> set[Fusion]:
+        """The kernels on all paths from the sweep's sums to `kernel`. Another sweep counts as one."""
+        readers: defaultdict[Fusion, set[Fusion]] = defaultdict(set)
+        pending = [kernel]
+        while pending:
+            current = pending.pop()
+            own = self._sweeps.get(current)
+            for source in (*self._read_by(current), *(own.own if own not in (None, sweep) else ())):
+                pending += [source] * (source not in readers)
+                readers[source].add(current)
+        found, pending = set[Fusion](), [x for x in sweep.own if x in readers]
+        while pending:
+            found.add(current := pending.pop())
+            pending += readers[current] - found
+        return found - {kernel}
 
 
-def _makes_pairs(kernel: Fusion) -> bool:
-    if kernel.anchor and _is_product(kernel):
-        left, right = kernel.anchor.inputs
-        is_cheap = nominal(left.shape[-1]) <= _CHEAP_DEPTH and not _has_few_rows(kernel.anchor)
-        has_weights = left.is_parameter or right.is_parameter
-        return is_cheap and (not has_weights or _has_grown(kernel.root, kernel))
-    maps = (x for x in kernel.members if isinstance(x.op, Map))
-    is_outer = any(all(y.nominal_size < x.nominal_size for y in x.inputs) for x in maps)
-    return is_outer and _is_plain(kernel) and _has_grown(kernel.root, kernel)
+def _is_one_pass(parts: Sequence[Fusion], sweep: _Sweep, pairs: Pairs) -> bool:
+    """Whether the sweep's sums come back to the pairs only as in a softmax, or as factors."""
+    late = {kernel.root for kernel in sweep.own}
+    for x in joined(parts, [parts[-1].root]).members[::-1]:
+        after = [operand for operand in x.inputs if stored(operand) in late or operand in late]
+        if not after:
+            continue
+        late.add(x)
+        if x in pairs and not isinstance(x.op, View | Reshape):
+            is_weight = x.op == Map("exp") and _is_shifted(x.inputs[0])
+            if not (is_weight or _is_shifted(x) or x.op in (Map("mul"), Map("div"))):
+                return False
+    return True
 
 
-def _keeps_pairs(kernel: Fusion, first: Fusion) -> bool:
-    """Whether its result still has an element for each of the pairs that it reads."""
-    if _is_product(kernel):
+def _is_shifted(x: Node) -> bool:
+    """Whether it is rows less their maxima."""
+    top = x.inputs[1] if x.op == Map("sub") else x
+    is_top = isinstance(top.op, Reduce) and top.op.reducer in ("max", "peak")
+    return is_top and top.inputs[0] is x.inputs[0]
+
+
+def _is_elementwise(kernel: Fusion) -> bool:
+    is_light = all(isinstance(x.op, Map | View) or is_free(x) for x in kernel.members)
+    return is_light and not holds_rounding(kernel.root)
+
+
+def _makers(kernels: Iterable[Fusion]) -> dict[Node, Fusion]:
+    return {x: kernel for kernel in kernels for x in kernel.results}
+
+
+def _in_running_order(places: dict[Fusion, int]) -> list[Fusion]:
+    """By their places, as far as what they read allows."""
+    makers, at = _makers(places), {n: kernel for kernel, n in places.items()}
+    reads = {
+        n: {places[makers[x]] for x in map(stored, kernel.operands) if x in makers}
+        for n, kernel in at.items()
+    }
+    sorter, ready, ordered = graphlib.TopologicalSorter(reads), list[int](), []
+    sorter.prepare()
+    while sorter:
+        for n in sorter.get_ready():
+            heapq.heappush(ready, n)
+        sorter.done(n := heapq.heappop(ready))
+        ordered.append(at[n])
+    return ordered
+
+
+def _with_siblings_joined(kernels: Sequence[Fusion], outputs: Sequence[Node]) -> list[Fusion]:
+    """A product joins another of the same input, whose epilogue alone reads it."""
+    readers: defaultdict[Node, list[Fusion]] = defaultdict(list)
+    for kernel in kernels:
+        for operand in kernel.operands:
+            readers[stored(operand)].append(kernel)
+    changed: dict[Fusion, Fusion | None] = {}
+    for first in (x for x in kernels if x.root not in outputs and len(readers[x.root]) == 1):
+        (other,) = readers[first.root]
+        if changed.keys().isdisjoint((first, other)) and _are_siblings(first, other):
+            changed |= {first: None, other: joined([first, other], [other.root])}
+    return list(filter(None, (changed.get(kernel, kernel) for kernel in kernels)))
+
+
+def _are_siblings(first: Fusion, other: Fusion) -> bool:
+    a, b = first.anchor, other.anchor
+    if a is None or b is None or first.parts or other.parts or holds_rounding(first.root):
         return False
-    return kernel.root.nominal_size >= first.root.nominal_size or _has_grown(kernel.root, first)
-
-
-def _has_grown(result: Node, first: Fusion) -> bool:
-    return all(result.nominal_size >= _GROWTH * x.nominal_size for x in _operands(first))
-
-
-def _may_follow(kernel: Fusion, earlier: Sequence[Fusion]) -> bool:
-    """Whether it reads their results by plain indices."""
-    roots = {each.root for each in earlier}
-    inner = (x for x in _operands(kernel) if stored(x) in roots)
-    is_in_shape = all(_long_extents(x) == _long_extents(stored(x)) for x in inner)
-    return is_in_shape and (_is_plain(kernel) or _is_product(kernel))
-
-
-def _long_extents(x: Node) -> list[object]:
-    return [extent for extent in x.shape if extent != 1]
-
-
-def _is_plain(kernel: Fusion) -> bool:
-    """Whether it holds nothing heavier than a reduction, and looks nothing up."""
-    is_light = kernel.anchor is None or isinstance(kernel.anchor.op, Reduce)
-    is_direct = not any(isinstance(x.op, Take | Scan) for x in kernel.members)
-    return is_light and is_direct and kernel.root.dtype == "float32"
-
-
-def _is_product(kernel: Fusion) -> bool:
-    """Of float32 matrices."""
-    anchor = kernel.anchor
-    if anchor is None or not isinstance(anchor.op, MatMul):
-        return False
-    values = kernel.root, *anchor.inputs
-    return all(x.dtype == "float32" and not isinstance(x.op, Dequantise) for x in values)
-
-
-def _has_few_rows(matrix: Node) -> bool:
-    """As in a step of a decoder. Then nothing is used twice, and tiles have nothing to gain."""
-    rows = matrix.shape[-2] if matrix.rank > 1 else 1
-    return isinstance(rows, int) and rows < _FEW_ROWS
-
-
-def _joined(parts: Sequence[Fusion]) -> Fusion:
-    roots, members = {part.root for part in parts}, list[Node]()
-    for part in parts:
-        members += (x for x in _operands(part) if isinstance(x.op, Reshape) and stored(x) in roots)
-        members += reversed(part.members)
-    last = parts[-1]
-    return Fusion(last.root, list(dict.fromkeys(members))[::-1], last.anchor, parts=parts)
-
-
-def _operands(kernel: Fusion) -> list[Node]:
-    members = set(kernel.members)
-    return list(dict.fromkeys(x for m in kernel.members for x in m.inputs if x not in members))
+    is_plain = is_product(a) and is_product(b) and first.root.dtype == other.root.dtype == "float32"
+    is_alike = first.root.shape == other.root.shape and not has_few_rows(first.root)
+    return is_plain and is_alike and first.root in other.operands and a.inputs[0] is b.inputs[0]

@@ -6,15 +6,17 @@ a stage of its own only where it reduces, or where its expression would be evalu
 
 import dataclasses
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from tvm import te, tirx
 
 from metasched import Workload
+from metasched.rules import recurrence, reduce_segments, scatter
 from metasched.sizes import Extent, Size, bounds
 
-from ..graph.dimensions import inverse
+from ..graph.dimensions import groups, inverse
 from ..graph.nodes import (
     WORD,
     Broadcast,
@@ -32,38 +34,64 @@ from ..graph.nodes import (
     Pool,
     Reduce,
     Reshape,
+    Scan,
+    Scatter,
+    Segments,
     Shape,
     Slice,
     Take,
     Transpose,
     View,
+    identity,
 )
 from ..passes import quantised
 from ..passes.ties import PANEL, Panels, Storage, is_in_panels
-from . import scalars
-from .elements import Element, Index, Stored, Variables, stored
-from .fusion import Fusion, is_free
+from . import fusion, scalars
+from .elements import Element, Index, Stored, Variables, as_tensor, stored
+from .fusion import Fusion, fuse, is_free, joined
 from .sums import reduction
 
 _LARGEST_EXPRESSION = 96
 _OVERLAP = 1.5
 """Slices that together are this many times their source are a stencil's windows."""
 _ARITHMETIC = tuple(map(Map, ("add", "sub", "mul", "div", "mod", "remainder")))
+_OWN_STAGE = Heavy | Reduce | Scatter | Segments | Scan
+_SUMMING = MatMul | Conv | Scan
 
 
 def to_workload(kernel: Fusion, name: str, storage: Storage) -> tuple[Workload, dict[str, Size]]:
     """The workload, and what each of its open sizes stands for."""
-    staged, members, sizes = _stages(kernel), set(kernel.members), Variables()
-    literals = _literals(kernel)
-    elements: dict[Node, Element] = {}
+    sizes, literals = Variables(), _literals(kernel)
     loaded: dict[Node, te.Tensor] = {}
-    for node in reversed(kernel.members):
+
+    def load(operand: Node) -> Element:
+        if operand in literals:
+            return _everywhere(_literal(literals[operand], operand.dtype))
+        return _load(operand, loaded, sizes, storage.get(operand))
+
+    elements = _elements(kernel, load, sizes, storage)
+    results = [_stage(x, elements[x], sizes).tensor for x in kernel.results]
+    constants = [tensor.name for node, tensor in loaded.items() if node.value is not None]
+    meanings = {str(var.name): size for size, var in sizes.by_size.items()}
+    arguments = [*sizes.by_size.values(), *loaded.values(), *results]
+    # `_taken` has clamped every index that comes from data.
+    return Workload.of(
+        arguments, name=name, constants=constants, sizes=meanings, trusts_indices=True
+    ), meanings
+
+
+def _elements(
+    kernel: Fusion, load: Callable[[Node], Element], sizes: Variables, storage: Storage
+) -> dict[Node, Element]:
+    staged, members = _stages(kernel), set(kernel.members)
+    elements: dict[Node, Element] = {}
+    for node in (x for x in reversed(kernel.members) if x not in elements):
         for operand in (x for x in node.inputs if x not in members and x not in elements):
-            if operand in literals:
-                elements[operand] = _everywhere(_literal(literals[operand], operand.dtype))
-            else:
-                elements[operand] = _load(operand, loaded, sizes, storage.get(operand))
+            elements[operand] = load(operand)
         operands = [elements[operand] for operand in node.inputs]
+        if isinstance(node.op, Scan):
+            elements |= _scanned(node.op, kernel.results, operands, sizes)
+            continue
         if quantised.has_reduced_range(node):
             operands[1] = _in_reduced_range(operands[1], node.inputs[1].shape)
         is_tied = isinstance(node.op, MatMul) and is_in_panels(node.inputs[1], storage)
@@ -73,14 +101,45 @@ def to_workload(kernel: Fusion, name: str, storage: Storage) -> tuple[Workload, 
             element = _element(node, operands, sizes, is_grouped=bool(kernel.parts))
         is_inner_stage = node in staged and node is not kernel.root
         elements[node] = _stage(node, element, sizes) if is_inner_stage else element
-    result = _stage(kernel.root, elements[kernel.root], sizes).tensor
-    constants = [tensor.name for node, tensor in loaded.items() if node.value is not None]
-    meanings = {str(var.name): size for size, var in sizes.by_size.items()}
-    arguments = [*sizes.by_size.values(), *loaded.values(), result]
-    # `_taken` has clamped every index that comes from data.
-    return Workload.of(
-        arguments, name=name, constants=constants, sizes=meanings, trusts_indices=True
-    ), meanings
+    return elements
+
+
+def _scanned(
+    scan: Scan, results: Sequence[Node], operands: Sequence[Element], sizes: Variables
+) -> dict[Node, Element]:
+    """The kernels of its body are the stages of one step."""
+    body, count = scan.body, len(scan.body.following)
+    wanted = {x.op.result: x for x in results if isinstance(x.op, Scan)}
+    rows = [x for n, x in enumerate(body.rows) if n in wanted]
+    outputs = list(dict.fromkeys((*body.following, *rows)))
+    parts = fuse([x for x in map(fusion.stored, outputs) if x.inputs])
+
+    def tensor(x: Node, element: Element, name: str) -> te.Tensor:
+        return as_tensor(sizes.shape(x.shape), element, name)
+
+    def step(number: Any, states: Sequence[te.Tensor]) -> tuple[list[te.Tensor], list[te.Tensor]]:
+        known: dict[Node, Element] = dict(zip(body.inputs, operands, strict=True))
+        known |= zip(body.inputs, map(Stored, states), strict=False)
+        for x in body.inputs[count:][: body.stacks]:
+            known[x] = Stored(tensor(x, _at_row(known[x], number), "given"))
+
+        def load(x: Node) -> Element:
+            return known.get(x) or _reshaped(known[x.inputs[0]], x, sizes)
+
+        if parts:
+            whole = joined(parts, [part.root for part in parts])
+            known |= _elements(whole, load, sizes, {})
+        made = {x: tensor(x, load(x), "made") for x in outputs}
+        return [made[x] for x in body.following], [made[x] for x in rows]
+
+    firsts = [tensor(x, first, "first") for x, first in zip(body.following, operands, strict=False)]
+    lasts = [n - len(body.rows) for n in sorted(wanted) if n >= len(body.rows)]
+    tensors = recurrence(sizes.extent(scan.count), firsts, step, lasts)
+    return {wanted[n]: Stored(x) for n, x in zip(sorted(wanted), tensors, strict=True)}
+
+
+def _at_row(stack: Element, number: Any) -> Element:
+    return lambda index: stack([number, *index[1:]])
 
 
 def structure_of(kernel: Fusion, storage: Storage) -> tuple[object, list[Node]]:
@@ -100,7 +159,8 @@ def structure_of(kernel: Fusion, storage: Storage) -> tuple[object, list[Node]]:
         return kind, x.shape, x.dtype, *map(numbers.get, x.inputs)
 
     stages = sorted(map(numbers.__getitem__, _stages(kernel)))
-    structure = *map(operand, outside), *map(member, members), *stages, bool(kernel.parts)
+    results = tuple(map(numbers.__getitem__, kernel.results))
+    structure = *map(operand, outside), *map(member, members), *stages, bool(kernel.parts), results
     return structure, [x for x in outside if x not in literals]
 
 
@@ -113,7 +173,7 @@ def _literals(kernel: Fusion) -> dict[Node, Any]:
 
 
 def _zeros_in_arithmetic(members: set[Node]) -> set[Node]:
-    users = (x for x in members if x.op in _ARITHMETIC or isinstance(x.op, MatMul | Conv))
+    users = (x for x in members if x.op in _ARITHMETIC or isinstance(x.op, _SUMMING))
     scalar = (x for user in users for x in user.inputs if x.size == 1)
     return {x for x in scalar if x.value is not None and not x.value.any()}
 
@@ -183,10 +243,10 @@ def _small(kernel: Fusion) -> set[Node]:
 
 
 def _stage(node: Node, element: Element, sizes: Variables) -> Stored:
-    if isinstance(element, Stored) and isinstance(node.op, Heavy | Reduce):
+    if isinstance(element, Stored) and (isinstance(node.op, _OWN_STAGE) or element.node is node):
         return element
     name = node.op.function if isinstance(node.op, Map) else type(node.op).__name__.lower()
-    return stored(sizes.shape(node.shape), element, name)
+    return Stored(stored(sizes.shape(node.shape), element, name).tensor, node)
 
 
 def _element(
@@ -202,7 +262,7 @@ def _element(
         case Broadcast():
             return _broadcast(x, node.inputs[0])
         case Reshape():
-            return _with_other_units(x, source, node.shape)
+            return _reshaped(x, node, sizes)
         case Transpose(order):
             return lambda i: x([i[dim] for dim in inverse(order)])
         case Slice(starts, steps):
@@ -215,6 +275,14 @@ def _element(
             return _joined(operands, [sizes.extent(x.shape[axis]) for x in node.inputs], axis)
         case Take(axis):
             return _taken(x, operands[1], axis, sizes.extent(source[axis]), node.inputs[1].rank)
+        case Scatter(axis, function):
+            old, places, terms = _tensors(node, operands, sizes)
+            return Stored(scatter(old, places, terms, axis, _combining(function, node.dtype)))
+        case Segments(reducer):
+            first = _literal(identity(reducer, node.dtype), node.dtype)
+            combine = _combining({"sum": "add", "prod": "mul"}.get(reducer, reducer), node.dtype)
+            terms, starts, ends = _tensors(node, operands, sizes)
+            return Stored(reduce_segments(terms, starts, ends, combine, first))
         case Reduce(reducer, axes):
             return reduction(
                 node,
@@ -242,6 +310,15 @@ def _element(
     raise AssertionError(f"{node} is in no kernel")
 
 
+def _tensors(node: Node, operands: Sequence[Element], sizes: Variables) -> list[te.Tensor]:
+    pairs = zip(node.inputs, operands, strict=True)
+    return [as_tensor(sizes.shape(x.shape), element, "operand") for x, element in pairs]
+
+
+def _combining(function: str | None, dtype: str) -> Callable[[Any, Any], Any]:
+    return lambda old, new: scalars.evaluate(function, [old, new], dtype) if function else new
+
+
 def _generated(op: Extents | Iota, node: Node, sizes: Variables) -> Element:
     def typed(value: Extent) -> Any:
         is_open = isinstance(value, Size)
@@ -266,12 +343,20 @@ def _broadcast(x: Element, node: Node) -> Element:
     return lambda index: x([i if n != 1 else 0 for i, n in zip(index, node.shape, strict=True)])
 
 
-def _with_other_units(x: Element, source: Shape, shape: Shape) -> Element:
-    """A group's reshape, which only adds and drops extents of 1."""
+def _reshaped(x: Element, node: Node, sizes: Variables) -> Element:
+    """Within a group or a scan. Elsewhere a reshape is only another name for the same bytes."""
+    source = node.inputs[0].shape
 
     def element(index: Index) -> Any:
-        long = (i for i, extent in zip(index, shape, strict=True) if extent != 1)
-        return x([0 if extent == 1 else next(long) for extent in source])
+        at: list[Any] = [0] * len(source)
+        for old, new in groups(source, node.shape):
+            flat = index[new[0]]
+            for dim in new[1:]:
+                flat = flat * sizes.extent(node.shape[dim]) + index[dim]
+            for dim in old[:0:-1]:
+                at[dim], flat = flat % sizes.extent(source[dim]), flat // sizes.extent(source[dim])
+            at[old[0]] = flat
+        return x(at)
 
     return element
 

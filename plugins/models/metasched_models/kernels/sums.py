@@ -49,11 +49,11 @@ def reduction(
     *,
     is_grouped: bool = False,
 ) -> Element:
-    """Short blocks would keep a group's sum from being fused with the pairs that it adds up."""
+    """Blocks would keep a group's sum from being fused with the pairs that it adds up."""
     name = reducer if isinstance(node.op, Reduce) else type(node.op).__name__.lower()
     dtype = scalars.arithmetic_type(node.dtype)
-    block = _ROW_BLOCK if is_grouped else _block_length(node, extents)
-    is_drifting = reducer == "sum" and dtype == "float32"
+    block = _block_length(node, extents)
+    is_drifting = reducer == "sum" and dtype == "float32" and not is_grouped
     if is_drifting and not is_fixed(extents) and bounds(math.prod(extents))[1] > 2 * block:
         is_attention = isinstance(node.op, MatMul) or node.inputs[0].op == Map("exp")
         dtype = dtype if is_attention else "float64"

@@ -1,20 +1,23 @@
 """TopK, as a scan whose every round finds the next best element of each row."""
 
+from collections.abc import Sequence
+
 import numpy as np
+
+from metasched.sizes import Extent
 
 from ...graph.constraints import require_at_most
 from ...graph.nodes import Node, Unsupported, constant, nominal
+from ...graph.scanning import scan
 from ...graph.symbolic import iota
 from ...graph.tensors import (
     along,
     apply,
     broadcast,
     cast,
-    concat,
     move_axis,
     reduce,
     reshape,
-    scan,
     widened,
 )
 from .indexing import gather_elements
@@ -35,26 +38,29 @@ def top_k(
     if nominal(count) > _MOST_ROUNDS and nominal(length) > _SHORT_ROW:
         raise Unsupported(f"it takes over {_MOST_ROUNDS} elements of long rows")
     require_at_most(count, length)
-    keys = _keys(reshape(rows, (1, -1, length)))
+    keys = _keys(reshape(rows, (-1, length)))
     keys = keys if largest else apply("bitwise_xor", keys, -1)
-    start = constant([[[np.iinfo(keys.dtype).max]], [[-1]]], keys.dtype)
-    first = broadcast(start, (2, keys.shape[1], 1))
-    nothing = along(keys, 0, slice(0))
-    states = scan(_next_best, count, first, [], keys, ranks=True) if count != 0 else nothing
-    places = reshape(along(states, 1, slice(1, 2)), (count, *rows.shape[:-1]))
-    indices = cast(move_axis(places, 0, axis), "int64")
+    places = _best_places(keys, count) if count != 0 else along(keys, 0, slice(0))
+    indices = cast(move_axis(reshape(places, (count, *rows.shape[:-1])), 0, axis), "int64")
     return gather_elements(x, indices, axis=axis, label=label), indices
 
 
-def _next_best(state: Node, keys: Node) -> Node:
-    """A state is each row's key and its place, on top of each other."""
-    key, place = along(state, 0, slice(1)), along(state, 0, slice(1, 2))
-    places, limits = iota((1, 1, keys.shape[2]), dtype=keys.dtype), np.iinfo(keys.dtype)
-    is_later_tie = apply("and", apply("equal", keys, key), apply("less", place, places))
-    is_left = apply("or", apply("less", keys, key), is_later_tie)
-    best = reduce("max", apply("where", is_left, keys, limits.min), [2])
-    is_hit = apply("and", is_left, apply("equal", keys, best))
-    return concat([best, reduce("min", apply("where", is_hit, places, limits.max), [2])], 0)
+def _best_places(keys: Node, count: Extent) -> Node:
+    """The states are the key that each row gave last, and its place."""
+    places, limits = iota((1, keys.shape[1]), dtype=keys.dtype), np.iinfo(keys.dtype)
+
+    def next_best(states: Sequence[Node], _: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        key, place = states
+        is_later_tie = apply("and", apply("equal", keys, key), apply("less", place, places))
+        is_left = apply("or", is_later_tie, apply("less", keys, key))
+        best = reduce("max", apply("where", is_left, keys, limits.min), [1])
+        is_new = apply("or", apply("less", best, key), apply("less", place, places))
+        is_hit = apply("and", is_new, apply("equal", keys, best))
+        found = reduce("min", apply("where", is_hit, places, limits.max), [1])
+        return [best, found], [found]
+
+    firsts = [broadcast(constant(n, keys.dtype), (keys.shape[0], 1)) for n in (limits.max, -1)]
+    return scan(next_best, count, firsts, ranks=True)[1][0]
 
 
 def _keys(x: Node) -> Node:

@@ -1,6 +1,6 @@
 """LSTM, GRU and RNN. The inputs' share of the gates is one large matmul, and the rest is a scan.
 
-Within a round, tensors are (1, batch, units). An LSTM's state is two such, on top of each other.
+Within a round, tensors are (1, batch, units).
 """
 
 import functools
@@ -9,6 +9,7 @@ from typing import Any
 
 from ...graph import hints
 from ...graph.nodes import Node, Unsupported, constant
+from ...graph.scanning import scan
 from ...graph.symbolic import iota
 from ...graph.tensors import (
     along,
@@ -18,7 +19,6 @@ from ...graph.tensors import (
     concat,
     matmul,
     reshape,
-    scan,
     transpose,
     widened,
 )
@@ -26,8 +26,10 @@ from .elementwise import clip as clipped
 from .table import CONVERTERS, converts
 
 Activation = Callable[[Node], Node]
-Cell = Callable[..., Node]
-"""From the state, the inputs' share of the gates, and the weights, to the next state."""
+Cell = Callable[..., list[Node]]
+"""From the inputs' share of the gates and the states, to the next states. The first is output."""
+Direction = tuple[Node, list[Node]]
+"""Every round's output, and the last states."""
 
 _PARAMETERS = {"leakyrelu": ("alpha",), "elu": ("alpha",), "hardsigmoid": ("alpha", "beta")}
 _ACTIVATIONS = ("Relu", "Tanh", "Sigmoid", "Softplus", "LeakyRelu", "Elu", "HardSigmoid")
@@ -51,12 +53,12 @@ def lstm(
 ) -> tuple[Node, ...]:
     layer = _Layer(x, w, r, bias, lengths, ("Sigmoid", "Tanh", "Tanh"), **attributes)
 
-    def direction(way: int) -> tuple[Node, Node]:
+    def direction(way: int) -> Direction:
         f, g, h = layer.activations[way]
+        peeps = _split(layer.row(peepholes, way), 2, 3) if peepholes else []
 
-        def cell(state: Node, given: Node, weights: Node, *peeps: Node) -> Node:
-            last_h, last_c = _split(state, 0, 2)
-            gates = _split(add(matmul(last_h, weights), given), 2, 4)
+        def cell(given: Node, last_h: Node, last_c: Node) -> list[Node]:
+            gates = _split(add(matmul(last_h, layer.weights(way)), given), 2, 4)
 
             def gate(number: int, c: Node) -> Node:
                 total = add(gates[number], mul(c, peeps[number])) if peeps else gates[number]
@@ -64,11 +66,9 @@ def lstm(
 
             keep = apply("sub", 1, gate(0, last_c)) if input_forget else gate(2, last_c)
             c = add(mul(keep, last_c), mul(gate(0, last_c), g(layer.clip(gates[3]))))
-            return concat([mul(gate(1, c), h(c)), c], 0)
+            return [mul(gate(1, c), h(c)), c]
 
-        peeps = _split(layer.row(peepholes, way), 2, 3) if peepholes else []
-        first = concat([layer.first(first_h, way), layer.first(first_c, way)], 0)
-        return layer.run(way, cell, first, add(*layer.biases(way)), layer.weights(way), *peeps)
+        return layer.run(way, cell, add(*layer.biases(way)), first_h, first_c)
 
     return layer.outputs(direction)
 
@@ -87,24 +87,26 @@ def gru(
 ) -> tuple[Node, ...]:
     layer = _Layer(x, w, r, bias, lengths, ("Sigmoid", "Tanh"), **attributes)
 
-    def direction(way: int) -> tuple[Node, Node]:
+    def direction(way: int) -> Direction:
         f, g = layer.activations[way]
+        given_bias, own_bias = layer.biases(way)
 
-        def cell(h: Node, given: Node, own_bias: Node, weights: Node, *late: Node) -> Node:
+        def share(h: Node, gates: slice) -> Node:
+            weights, bias = (along(x, 2, gates) for x in (layer.weights(way), own_bias))
+            return add(matmul(h, weights), bias)
+
+        def cell(given: Node, h: Node) -> list[Node]:
             given_update, given_reset, given_new = _split(given, 2, 3)
-            own = _split(add(matmul(h, weights), own_bias), 2, 3 - bool(late))
+            early = 3 if linear_before_reset else 2  # Else the last waits for the reset gate.
+            own = _split(share(h, slice(early * layer.units)), 2, early)
             update = f(layer.clip(add(own[0], given_update)))
             reset = f(layer.clip(add(own[1], given_reset)))
-            past = add(matmul(mul(reset, h), late[1]), late[0]) if late else mul(reset, own[2])
+            late = slice(2 * layer.units, None)
+            past = mul(reset, own[2]) if linear_before_reset else share(mul(reset, h), late)
             new = g(layer.clip(add(past, given_new)))
-            return add(mul(apply("sub", 1, update), new), mul(update, h))
+            return [add(mul(apply("sub", 1, update), new), mul(update, h))]
 
-        given_bias, own_bias = layer.biases(way)
-        others = [own_bias, layer.weights(way)]
-        if not linear_before_reset:  # The last gate's product has to wait for the reset gate.
-            cuts = slice(2 * layer.units), slice(2 * layer.units, None)
-            others = [along(each, 2, cut) for cut in cuts for each in others]
-        return layer.run(way, cell, layer.first(first_h, way), given_bias, *others)
+        return layer.run(way, cell, given_bias, first_h)
 
     return layer.outputs(direction)
 
@@ -121,14 +123,13 @@ def rnn(
 ) -> tuple[Node, ...]:
     layer = _Layer(x, w, r, bias, lengths, ("Tanh",), **attributes)
 
-    def direction(way: int) -> tuple[Node, Node]:
+    def direction(way: int) -> Direction:
         (f,) = layer.activations[way]
 
-        def cell(h: Node, given: Node, weights: Node) -> Node:
-            return f(layer.clip(add(matmul(h, weights), given)))
+        def cell(given: Node, h: Node) -> list[Node]:
+            return [f(layer.clip(add(matmul(h, layer.weights(way)), given)))]
 
-        first = layer.first(first_h, way)
-        return layer.run(way, cell, first, add(*layer.biases(way)), layer.weights(way))
+        return layer.run(way, cell, add(*layer.biases(way)), first_h)
 
     return layer.outputs(direction)
 
@@ -182,40 +183,38 @@ class _Layer:
         zeros = broadcast(constant(0, self._dtype), (2, 2 * self._w.shape[1]))
         return _split(self.row(self._bias or zeros, way), 2, 2)
 
-    def first(self, given: Node | None, way: int) -> Node:
-        start = _one(self._batch_second(given), way) if given else widened(constant(0, self._dtype))
-        return broadcast(start, (1, self._batch, self.units))
-
-    def run(
-        self, way: int, cell: Cell, first: Node, bias: Node, *others: Node
-    ) -> tuple[Node, Node]:
-        """Every round's output, and the last state."""
-
+    def run(self, way: int, cell: Cell, bias: Node, *firsts: Node | None) -> Direction:
         def in_turn(x: Node) -> Node:
             return along(x, 0, slice(None, None, -1)) if self._backwards[way] else x
 
-        def masked_cell(state: Node, given: Node, is_real: Node, *rest: Node) -> Node:
-            return apply("where", is_real, cell(state, given, *rest), state)
+        def step(states: Sequence[Node], rows: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+            new = cell(rows[0], *states)
+            for is_real in rows[1:]:
+                new = [apply("where", is_real, *pair) for pair in zip(new, states, strict=True)]
+            return new, new[:1]
 
         weights = transpose(reshape(_one(self._w, way), self._w.shape[1:]), (1, 0))
-        given = add(matmul(widened(in_turn(self._x)), weights), bias)
+        given = add(matmul(widened(self._x), weights), bias)
         count, _, gates = given.shape
-        sliced = [reshape(given, (count, 1, self._batch, gates))]
-        sliced += [in_turn(self._is_real)] if self._is_real else []
-        states = scan(masked_cell if self._is_real else cell, count, first, sliced, *others)
-        every, last = in_turn(along(states, 1, slice(1))), along(states, 0, slice(count - 1, count))
+        stacks = [reshape(given, (count, 1, self._batch, gates)), *filter(None, [self._is_real])]
+        states = [self._first(each, way) for each in firsts]
+        lasts, (outputs,) = scan(step, count, states, list(map(in_turn, stacks)))
+        every = in_turn(outputs)
         if self._is_real:  # An empty sequence gives zeros, whatever the first state is.
+            is_any = reshape(along(self._is_real, 0, slice(1)), (1, -1, 1))
             every = apply("where", self._is_real, every, 0)
-            last = apply("where", along(self._is_real, 0, slice(1)), last, 0)
-        return every, last
+            lasts = [apply("where", is_any, last, 0) for last in lasts]
+        return every, lasts
 
-    def outputs(self, direction: Callable[[int], tuple[Node, Node]]) -> tuple[Node, ...]:
-        every, last = zip(*map(direction, range(len(self._backwards))), strict=True)
-        whole, ends = concat(every, 1), concat(last, 0)
-        shape = len(last), self._batch, self.units
-        finals = (reshape(x, shape) for x in _split(ends, 1, int(ends.shape[1])))
+    def outputs(self, direction: Callable[[int], Direction]) -> tuple[Node, ...]:
+        every, lasts = zip(*map(direction, range(len(self._backwards))), strict=True)
+        whole, finals = concat(every, 1), (concat(x, 0) for x in zip(*lasts, strict=True))
         whole = transpose(whole, (2, 0, 1, 3)) if self._is_batch_first else whole
         return tuple(cast(x, self._dtype) for x in (whole, *map(self._batch_second, finals)))
+
+    def _first(self, given: Node | None, way: int) -> Node:
+        start = _one(self._batch_second(given), way) if given else widened(constant(0, self._dtype))
+        return broadcast(start, (1, self._batch, self.units))
 
     def _batch_second(self, x: Node) -> Node:
         return transpose(x, (1, 0, 2)) if self._is_batch_first else x

@@ -1,8 +1,6 @@
 """Operators that write elements at indices.
 
-A kernel writes each element of its result once, so each element has to find its own updates. For
-constant indices that is a table. For computed ones it is a search of all the indices.
-Indices that only count along open extents are an assignment to a slice, and need neither.
+Indices that only count along open extents are an assignment to a slice, which needs no scatter.
 """
 
 import math
@@ -11,29 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from metasched import Array
 from metasched.sizes import Extent, Size, bounds
 
 from ...graph.constraints import require_at_most, require_equal
-from ...graph.nodes import Broadcast, Concat, Node, Reducer, Unsupported, constant, is_fixed
+from ...graph.nodes import Broadcast, Concat, Node, Unsupported, constant, is_fixed
 from ...graph.symbolic import as_iota, fixed, grid, iota, line
 from ...graph.tensors import (
     apply,
     broadcast,
     cast,
-    identity,
     move_axis,
     pad,
-    reduce,
     reshape,
+    scatter,
     widened,
 )
 from .indexing import columns, flat_index, look_up
 from .table import Ints, converts, ints
 from .windows import windows_over
 
-_REDUCERS: dict[str, Reducer] = {"add": "sum", "mul": "prod", "max": "max", "min": "min"}
-_MOST_STEPS = 1 << 30
+_REDUCTIONS = ("add", "mul", "max", "min")
 
 
 @converts("ScatterElements", "Scatter")
@@ -50,8 +45,7 @@ def scatter_elements(
     for amount in missing:
         require_at_most(0, amount)
     at, updates = pad(at, [0] * x.rank, missing, -1), pad(updates, [0] * x.rank, missing)
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    return _scatter(x, reshape(at, (outer, -1, inner, 1)), updates, reduction, label)
+    return scattered(x, at, updates, axis, reduction)
 
 
 @converts("ScatterND")
@@ -68,7 +62,10 @@ def scatter_nd(
         x.shape[int(indices.shape[-1]) :][::-1], updates.shape[::-1], strict=False
     ):
         require_equal(extent, given)
-    return _scatter(x, reshape(at, (1, -1, 1, 1)), updates, reduction, label)
+    row = x.shape[int(indices.shape[-1]) :]
+    old, new = reshape(x, (-1, *row)), reshape(updates, (at.size, *row))
+    places = reshape(at, (at.size, *[1] * len(row)))
+    return reshape(scattered(old, places, new, 0, reduction), x.shape)
 
 
 def _runs(indices: Node) -> list[tuple[Extent, int, Extent]] | None:
@@ -141,7 +138,7 @@ def max_unpool(
 
 @converts("Col2Im")
 def columns_to_image(
-    x: Node, image_shape: Ints, block_shape: Ints, *, label: str, **sliding: Sequence[int]
+    x: Node, image_shape: Ints, block_shape: Ints, **sliding: Sequence[int]
 ) -> Node:
     extents, at = tuple(ints(image_shape)), np.zeros((), "int64")
     windows = windows_over(extents, kernel_shape=ints(block_shape), **sliding)  # type: ignore[arg-type]
@@ -153,84 +150,15 @@ def columns_to_image(
         )
     updates = move_axis(reshape(x, (-1, at.size)), 0, 1)
     zeros = broadcast(constant(0, x.dtype), (math.prod(extents), updates.shape[1]))
-    image = _scatter(zeros, constant(at.reshape(1, -1, 1, 1)), updates, "add", label)
+    image = scattered(zeros, constant(at.reshape(-1, 1)), updates, 0, "add")
     return reshape(move_axis(image, 0, 1), (x.shape[0], -1, *extents))
 
 
-def _scatter(x: Node, at: Node, updates: Node, reduction: str, label: str) -> Node:
-    """`x[a, at[a, u, b, 0], b, :] = updates[a, u, b, :]`, with both reshaped to suit `at`.
-
-    Where `at` is -1, nothing is written. Of several writes to one place, the last stays.
-    """
-    outer, count, inner, _ = at.shape
-    updates = reshape(updates, (outer, count, inner, -1))
-    old = reshape(x, (outer, -1, inner, updates.shape[-1]))
+def scattered(x: Node, places: Node, terms: Node, axis: int, reduction: str) -> Node:
+    """Where a place is -1, nothing is written. Of several writes to one place, the last stays."""
+    places = cast(places, "int32")
     if reduction == "none":
-        writers = _last_writers(at, old.shape[1])
-        a, _, b = grid((outer, 1, inner))
-        new = look_up(updates, [a, reshape(writers, writers.shape[:3]), b], label)
-        return reshape(apply("where", apply("less", writers, 0), old, new), x.shape)
-    if reduction not in _REDUCERS:
+        return scatter(x, places, terms, axis, None)
+    if reduction not in _REDUCTIONS:
         raise Unsupported(f"the reduction '{reduction}' is not supported")
-    total = _reduced(_REDUCERS[reduction], at, widened(updates), old.shape[1], label)
-    return reshape(
-        cast(apply(reduction, widened(old), reshape(total, old.shape)), x.dtype), x.shape
-    )
-
-
-def _last_writers(at: Node, length: Extent) -> Node:
-    """For each place, the number of its last update, or -1."""
-    if at.value is None or isinstance(length, Size):
-        numbers = iota((at.shape[1], 1, 1), dtype="int32")
-        found = reduce("max", apply("where", _hits(at, length, 1), numbers, -1), [2])
-        return reshape(found, (at.shape[0], length, at.shape[2], 1))
-    outer, _, inner, _ = at.value.shape
-    a, u, b, _ = np.nonzero(at.value >= 0)
-    writers = np.full(outer * length * inner, -1, "int32")
-    np.maximum.at(writers, (a * length + at.value[a, u, b, 0]) * inner + b, u)
-    return constant(writers.reshape(outer, length, inner, 1))
-
-
-def _reduced(reducer: Reducer, at: Node, updates: Node, length: Extent, label: str) -> Node:
-    """Of the updates of each place."""
-    outer, _, inner, width = updates.shape
-    nothing = identity(reducer, updates.dtype)
-    if at.value is None or isinstance(length, Size):
-        spread = reshape(updates, (outer, 1, *updates.shape[1:]))
-        return reduce(reducer, apply("where", _hits(at, length, width), spread, nothing), [2])
-    a, _, _, b = grid((outer, 1, 1, inner))
-    padded = pad(updates, [0] * 4, [0, 1, 0, 0], nothing)
-    writers = constant(_all_writers(at.value, length))
-    return reduce(reducer, look_up(padded, [a, writers, b], label), [2])
-
-
-def _all_writers(at: Array, length: int) -> Array:
-    """For each place, the numbers of its updates along the third axis, filled up with -1."""
-    outer, _, inner, _ = at.shape
-    a, u, b, _ = np.nonzero(at >= 0)
-    row = at[a, u, b, 0]
-    places = (a * length + row) * inner + b
-    order, turns = np.argsort(places, kind="stable"), np.empty_like(places)
-    turns[order] = np.arange(places.size) - np.searchsorted(places[order], places[order])
-    shape = outer, length, turns.max(initial=0) + 1, inner
-    _require_affordable(math.prod(shape), length, shape[2])
-    writers = np.full(shape, -1, "int32")
-    writers[a, row, turns, b] = u
-    return writers
-
-
-def _hits(at: Node, length: Extent, width: Extent) -> Node:
-    """Whether each place, along a new second axis, is that of each update."""
-    _require_affordable(at.size * length * width, length, at.shape[1])
-    places = iota((length, 1, 1, 1), dtype="int32")
-    return apply("equal", places, reshape(cast(at, "int32"), (at.shape[0], 1, *at.shape[1:])))
-
-
-def _require_affordable(steps: Extent, places: Extent, updates: Extent) -> None:
-    if isinstance(steps, Size):
-        require_at_most(steps, _MOST_STEPS)
-    elif steps > _MOST_STEPS:
-        raise Unsupported(
-            f"each of its {places} places would search {updates} updates, which takes {steps:.1e} "
-            f"steps in all. At most {_MOST_STEPS:.1e} are supported"
-        )
+    return cast(scatter(widened(x), places, widened(terms), axis, reduction), x.dtype)

@@ -2,6 +2,7 @@
 
 from . import (  # noqa: F401  (each adds to the tables)
     attention,
+    bags,
     checking,
     convolutions,
     creating,

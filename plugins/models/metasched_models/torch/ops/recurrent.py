@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, as one kernel for each time step. PyTorch's decompositions unroll them."""
+"""LSTM, GRU and RNN, as scans. PyTorch's decompositions unroll them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -10,30 +10,26 @@ import torch
 from metasched.sizes import Extent
 
 from ...graph.dimensions import broadcast_shapes, inverse, sliced_range
-from ...graph.nodes import Node, Unsupported, nominal
+from ...graph.nodes import Node, Unsupported, identity
 from ...graph.symbolic import iota
 from ...graph.tensors import (
     apply,
     broadcast,
     conformed,
-    identity,
-    move_axis,
     pad,
     reshape,
     sliced,
-    take,
     transpose,
     with_rank,
 )
 from ...onnx.ops.indexing import flat_index
-from ...onnx.ops.scattering import scatter_elements, scatter_nd
+from ...onnx.ops.scattering import scatter_elements, scattered
 from .indexing import from_the_start, indexed
 from .reshaping import diagonal, pad_outwards, position, strided_places, unsqueeze
 from .table import Operand, Tensor, converts, defines, filled, operand, replaced, typed
 
 _REDUCTIONS = {None: "none", "add": "add", "sum": "add", "multiply": "mul", "prod": "mul"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
-_MOST_GRADIENT_STEPS = 1 << 24
 
 
 def _written(x: Node, source: Node, dim: int, start: Extent, step: int, count: Extent) -> Node:
@@ -76,14 +72,11 @@ def put_rows(x: Node, dim: int, at: Node, rows: Node, accumulates: bool, label: 
     """Along `dim`, at a vector of indices."""
     if rows.size == 0:
         return x
-    at, rows = reshape(at, (at.size, 1)), typed(rows, x.dtype)
+    places = flat_index([x.shape[dim]], [reshape(at, replaced([1] * x.rank, dim, at.size))], label)
+    rows = typed(rows, x.dtype)
     if accumulates:
-        old, new = (operand(move_axis(each, dim, 0), x.dtype) for each in (x, rows))
-        return move_axis(scatter_nd(old, at, new, reduction="add", label=label), 0, dim)
-    nobody = filled([x.shape[dim]], -1, "int32")
-    writers = scatter_nd(nobody, at, iota((at.size,), dtype="int32"), label=label)
-    is_kept = reshape(apply("less", writers, 0), replaced([1] * x.rank, dim, x.shape[dim]))
-    return apply("where", is_kept, x, take(rows, writers, dim, label))
+        return scattered(operand(x, x.dtype), places, operand(rows, x.dtype), dim, "add")
+    return scattered(x, places, rows, dim, "none")
 
 
 @converts("index_put _unsafe_index_put")
@@ -169,8 +162,6 @@ def embedding_gradient(
 ) -> Any:
     if is_scaled:
         return NotImplemented
-    if nominal(count) * gradient.nominal_size > _MOST_GRADIENT_STEPS:
-        raise Unsupported("each row of so large a table would search all the indices")
     rows, at = reshape(gradient, (at.size, gradient.shape[-1])), reshape(at, (at.size, 1))
     rows = apply("where", apply("equal", at, padding), 0, rows)
     return put_rows(filled((count, rows.shape[1]), 0, rows.dtype), 0, at, rows, True, label)
