@@ -4,7 +4,9 @@ from .carried import Model as Model
 from .carried import Referee as Referee
 from .carried import Rounded as Rounded
 from .carried import Variant as Variant
+from .carried import is_worth_repeating as is_worth_repeating
 from .carried import relative_error as relative_error
+from .carried import roll_loops as roll_loops
 from .carried import tail_of as tail_of
 from .ir.arithmetic import RING as RING
 from .ir.arithmetic import barrier as barrier

@@ -18,6 +18,8 @@ _HOMES = {
     **dict.fromkeys(
         ("Call", "Guide", "Referee", "Rounded", "Variant", "tail_of"), ("models", "variants")
     ),
+    "is_worth_repeating": ("models", "graph.growth"),
+    "roll_loops": ("models", "torch.rolling"),
     "relative_error": ("models", "check.agreement"),
     "sample": ("devtools", "sampling.sample"),
     "SampleResult": ("devtools", "sampling.sample"),

@@ -36,7 +36,9 @@ def with_externs_opened(body: tirx.Stmt) -> tirx.Stmt:
         return node.block.body if _IS_NESTS in node.block.annotations else node
 
     flat = tirx.SeqStmt, lambda node: tirx.stmt_seq(*node.seq)
-    return tvm_ffi.structural_map(body, [(s_tir.SBlockRealize, opened), flat])
+    nests = tvm_ffi.structural_map(body, [(s_tir.SBlockRealize, opened), flat])
+    is_alone = _IS_NESTS in body.block.annotations  # TE then takes its block for the root.
+    return in_loops(s_tir.SBlock([], [], [], "root", nests)) if is_alone else nests
 
 
 def buffer_like(x: te.Tensor, name: str = "", shape: Sequence[Any] | None = None) -> ir.Var:

@@ -250,7 +250,7 @@ def _require_plain(graph: Any) -> None:
 def _offsets(graph: Any, given: Sequence[Node], results: Sequence[Node]) -> dict[int, int]:
     if not any(node.target in _ADDRESSING for node in graph.nodes):
         return {}
-    if any(_hint(x.meta["val"].storage_offset()) != 0 for x in results):
+    if any(hint(x.meta["val"].storage_offset()) != 0 for x in results):
         raise UsageError("it addresses memory that is not one tensor's.")
     values = enumerate(x.meta.get("val") for x in given)
     starts = {n: x.storage_offset() for n, x in values if torch.is_tensor(x)}
@@ -283,7 +283,7 @@ def computes(node: Node) -> bool:
 
 def _order(value: Any) -> list[int] | None:
     """Of a dense tensor's dimensions in memory, at the sizes that it was traced with."""
-    shape, strides = (list(map(_hint, each)) for each in (value.shape, value.stride()))
+    shape, strides = (list(map(hint, each)) for each in (value.shape, value.stride()))
     if None in (*shape, *strides):
         return None
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
@@ -297,7 +297,7 @@ def inverse(order: Sequence[int] | None) -> list[int] | None:
     return None if order is None else sorted(range(len(order)), key=order.__getitem__)
 
 
-def _hint(size: Any) -> Any:
+def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 

@@ -14,10 +14,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._guards import CompileContext, TracingContext
 
-from metasched import UsageError, unknown
+from metasched import UsageError, backends, unknown
 from metasched.runtime import host
 
 from .callers import Caller
+from .decompositions import DECOMPOSITIONS
 from .graphs import CompiledGraph, UncompiledGraph, first_line
 from .saving import partition
 
@@ -73,11 +74,16 @@ def torch_backend(
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
         partition_fn=partition,
-        decompositions={torch.ops.aten.native_dropout.default: _dropout},
+        decompositions=DECOMPOSITIONS,
     )
     try:
         # Donating saved tensors gains us nothing, and would forbid `retain_graph`.
         with torch._functorch.config.patch(donated_buffer=False):
+            if rolled := _rolled(graph):
+                try:
+                    return backend(rolled, example_inputs)
+                except Exception:  # PyTorch's scan takes less than its loops do.
+                    _log.debug("cannot trace the scans of %s", name, exc_info=True)
             return backend(graph, example_inputs)
     except (RestartAnalysis, SkipFrame):
         raise
@@ -85,6 +91,15 @@ def torch_backend(
         _log.debug("AOTAutograd cannot trace %s", name, exc_info=True)
         reason = f"AOTAutograd cannot trace it: {first_line(error)}"
         return UncompiledGraph(name, graph, caller.ledger, options, reason)
+
+
+def _rolled(graph: Any) -> Any:
+    """A copy whose Python loops are scans. None if it has none."""
+    copy = torch.fx.Graph()
+    copy.output(copy.graph_copy(graph.graph, {}))
+    module = torch.fx.GraphModule(graph, copy)
+    module.meta.update(graph.meta)
+    return module if backends.roll_loops(module) else None
 
 
 def _name() -> str:
@@ -99,12 +114,3 @@ def _weights() -> set[int]:
     """The positions of the parameters and buffers that the graph does not update."""
     facts = TracingContext.get().fw_metadata
     return set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
-
-
-def _dropout(x: Any, share: float, is_training: bool | None) -> Any:
-    """The mask does not depend on `x`, so PyTorch can draw all of a graph's at its start."""
-    if is_training is False or not 0 < share < 1 or x.device.type != "cpu":
-        return NotImplemented
-    blank = torch.empty(x.shape, dtype=torch.bool, device=x.device)
-    mask = torch.ops.aten.bernoulli.p(blank, 1 - share)
-    return x * mask * (1 / (1 - share)), mask

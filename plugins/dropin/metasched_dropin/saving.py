@@ -8,12 +8,14 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from .boundary import is_view
+from .recomputing import recompute_pairs
 
 aten = torch.ops.aten
 
 
 def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
     """Only these two graphs see a saved tensor, so images stay channels-last, as in kernels."""
+    recompute_pairs(joint, num_fwd_outputs)
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )

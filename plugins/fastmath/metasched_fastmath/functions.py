@@ -1,6 +1,6 @@
 """float32 functions made of arithmetic alone, so that they vectorise.
 
-The coefficients are minimax fits of the relative error. Every comparison is false for NaN and
+The longer coefficients are minimax fits of the relative error. Every comparison is false for NaN and
 selects the computed value, which is how NaN gets through.
 """
 
@@ -19,6 +19,8 @@ _EXP_RANGE = (-104.0, 89.0)  # Beyond these the result is 0 or infinite.
 _LN2_HIGH = 0.693359375  # It has few bits, so that its multiples are exact.
 # Adding this leaves a number's nearest integer, plus twice the exponent bias, in the lowest bits.
 _ROUNDER = 1.5 * 2**23 + 254
+_ROOT_OF_A_HALF = 0x3F3504F3  # As bits.
+_ATANH = (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9)  # Its series, twice.
 
 _ERF = (
     (1.12837915, 0.190407037, 0.0527488038, 0.00376564286, 0.000284883552, 2.05008606e-06),
@@ -70,6 +72,42 @@ def exp(argument: Any) -> Any:
     )
     scaled = let("scaled", _polynomial(_EXP, r) * first)
     return let.giving(tirx.Select(given < low, _number(0), scaled * second))
+
+
+def log(argument: Any) -> Any:
+    let = _Steps()
+    x = let("x", argument)
+    return let.giving(_at_the_ends(x, _ordinary_log(x, let)))
+
+
+def log1p(argument: Any) -> Any:
+    """What the sum with 1 rounds away is added again, times the logarithm's slope."""
+    let, one = _Steps(), _number(1)
+    x = let("x", argument)
+    total = let("total", x + one)
+    value = _ordinary_log(total, let) + (x - let("kept", total - one)) / total
+    return let.giving(tirx.Select(tirx.EQ(total, one), x, _at_the_ends(total, value)))
+
+
+def _ordinary_log(x: Any, let: _Steps) -> Any:
+    """n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2**n * m, and m is near 1."""
+    is_subnormal = x < _number(2.0**-126)
+    normal = tirx.Select(is_subnormal, x * _number(2.0**23), x)
+    bits = let("bits", tirx.reinterpret("int32", normal))
+    power = let("power", (bits - _ROOT_OF_A_HALF) >> 23)
+    m = let("m", tirx.reinterpret("float32", bits - (power << 23)))
+    n = let("n", power.astype("float32") - tirx.Select(is_subnormal, _number(23), _number(0)))
+    ratio = let("ratio", let("less", m - _number(1)) / let("more", m + _number(1)))
+    square = let("square", ratio * ratio)
+    fine = let("fine", ratio * _polynomial(_ATANH, square) + n * _number(math.log(2) - _LN2_HIGH))
+    return n * _number(_LN2_HIGH) + fine
+
+
+def _at_the_ends(x: Any, logarithm: Any) -> Any:
+    """Its value for a positive number. At infinity and NaN it is that very `x`."""
+    below = tirx.Select(x < _number(0), _number(math.nan), x)
+    other = tirx.Select(tirx.EQ(x, _number(0)), _number(-math.inf), below)
+    return tirx.Select(tirx.And(_number(0) < x, x < _number(math.inf)), logarithm, other)
 
 
 def erf(argument: Any) -> Any:

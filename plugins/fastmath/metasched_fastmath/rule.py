@@ -10,18 +10,18 @@ from metasched.rules import Block, BlockInfo, GpuTarget, Rule, Schedule, find, i
 from . import functions as vector
 from .steps import reaches_a_step
 
-Function = Literal["exp", "erf", "tanh", "sigmoid"]
+Function = Literal["exp", "log", "log1p", "erf", "tanh", "sigmoid"]
 
 
 class FastMath(Rule):
-    """Compute float32 exp, erf, tanh and sigmoid with vector arithmetic, to within 5e-7.
+    """Compute float32 exp, log, log1p, erf, tanh and sigmoid with vector arithmetic, to 5e-7.
 
     A GPU's own are quick, so there it replaces only GELU's `1 + erf(x)`.
     """
 
     name = "fast-math"
 
-    functions: tuple[Function, ...] = ("exp", "erf", "tanh", "sigmoid")
+    functions: tuple[Function, ...] = ("exp", "log", "log1p", "erf", "tanh", "sigmoid")
     """Those to replace. The others stay calls to the C library, one element at a time."""
     reciprocals: bool = True
     """Also multiply by the reciprocal of a divisor that a whole row shares."""

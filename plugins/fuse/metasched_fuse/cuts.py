@@ -29,6 +29,19 @@ def cuts_of(
     if len(results) == 1 and not carried:
         (root,) = results
         return [Cut(axis.extent, {root.buffer: dim}) for dim, axis in enumerate(root.axes)]
+    alike, mixed = linked_dims(stages, carried)
+    first, found = results[0], []
+    for dim, axis in enumerate(first.axes):
+        members = alike[first.buffer, dim]
+        if axis.extent > 1 and members.isdisjoint(mixed) and _is_once_in(members, results, carried):
+            found.append(Cut(axis.extent, dict(members)))
+    return [cut for cut in found if all(_is_as_long(x, cut) for x in results)]
+
+
+def linked_dims(
+    stages: Sequence[Stage], carried: Mapping[ir.Var, ir.Var]
+) -> tuple[dict[Dim, set[Dim]], list[Dim]]:
+    """For each dimension, all that run along with it. And those that are read in another way."""
     inner = {stage.buffer for stage in stages}
     alike = {(x.buffer, dim): {(x.buffer, dim)} for x in stages for dim in range(len(x.axes))}
     mixed = []
@@ -50,12 +63,7 @@ def cuts_of(
     for state, following in carried.items():
         for dim in range(len(state.shape)):
             merge((state, dim), (following, dim))
-    first, found = results[0], []
-    for dim, axis in enumerate(first.axes):
-        members = alike[first.buffer, dim]
-        if axis.extent > 1 and members.isdisjoint(mixed) and _is_once_in(members, results, carried):
-            found.append(Cut(axis.extent, dict(members)))
-    return [cut for cut in found if all(_is_as_long(x, cut) for x in results)]
+    return alike, mixed
 
 
 def _is_once_in(members: Iterable[Dim], results: Sequence[Stage], states: Iterable[ir.Var]) -> bool:

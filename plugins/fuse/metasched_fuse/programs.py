@@ -59,7 +59,8 @@ class Programs:
         # As results, those that are read in several places are safe from being inlined there.
         stages = *stream.step, *stream.finish
         readers = Counter(read.buffer for stage in stages for read in stage.distinct_reads)
-        stored = [w.buffer for x, w in self._own.items() if readers[x] > 1]
+        turned = {x.buffer for x in stream.step if stream.carried and x.is_transposition}
+        stored = [w.buffer for x, w in self._own.items() if readers[x] > 1 or x in turned]
         updated = [self._own[each.updated.buffer].buffer for each in stream.running]
         kept = [*(window.buffer for window in self.results), *stored]
         self.workloads = {}

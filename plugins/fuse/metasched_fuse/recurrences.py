@@ -19,7 +19,7 @@ from metasched.rules import (
     steps_in,
 )
 
-from . import groups
+from . import groups, layouts
 from .groups import Group
 from .sizes import tilings
 from .spans import shape_of
@@ -59,6 +59,9 @@ class TileRecurrence(Rule):
             sch.decline("a tile would need all of an open axis")
             return
         stream = _placed(stream, lambda n, choice: sch.sample(f"{label}.place{n}", choice))
+        choice = layouts.turning(stream, target.lanes(str(stream.running[0].state.dtype)))
+        if choice and sch.sample(f"{label}.turn", choice):
+            stream = layouts.turned(stream)
         shares = target.threads > 1 and sch.sample(f"{label}.share", _sharing(stream, target))
         rewriter = Rewriter(sch.func, block.node)
         compute_by_tiles(sch, self.name, label, stream, rewriter, shares_tiles=shares)

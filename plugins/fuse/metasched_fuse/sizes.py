@@ -20,7 +20,7 @@ _SHARPNESS = 24
 _HOPELESS = 3.0  # Times the best estimate.
 _ROW_CYCLES, _FOLD_CYCLES, _TILE_CYCLES = 3, 28, 200
 _SHORT_RUN, _STREAM_CYCLES = 256, 48  # Bytes; and what a longer run loses until it is prefetched.
-_BYTES_A_CYCLE = 64, 40, 8  # From each level of cache.
+_BYTES_A_CYCLE = 64, 40, 8, 3  # From each level of cache, and from memory.
 _WINDOW_BYTES_A_CYCLE = 16
 _COMPLICATION = 1.03  # For each loop within a tile, and each ragged edge.
 _FULL_ROWS = 6  # A product with fewer rows than this waits for its loads.
@@ -102,7 +102,8 @@ class Tilings:
         stream, target = tile.stream, self._target
         stages = (*stream.step, *stream.finish)
         scratch = sum(_bytes(x.buffer, tile.regions[x.buffer]) for x in stages if not x.is_result)
-        level = (scratch > target.l1_bytes // 2) + (scratch > target.l2_bytes // 3)
+        room = target.l1_bytes // 2, target.l2_bytes // 3, 4 * target.l2_bytes
+        level = sum(scratch > nbytes for nbytes in room)
         total = 0.0
         for part, is_step in ((stream.step, True), (stream.finish, False)):
             cycles, windows = _TILE_CYCLES * float(bool(part)), {}
@@ -126,7 +127,7 @@ class Tilings:
                 restart = _STREAM_CYCLES if is_long else _ROW_CYCLES
                 cycles += restart * _runs(region, shape_of(buffer)) / sharing
             total += cycles * self._visits(tile, is_step)
-        if stream.unmasked and tile.chunks and stream.length:  # What lies along the diagonal.
+        if stream.is_masked and tile.chunks and stream.length:  # What lies along the diagonal.
             rows = max(span.extent for span in tile.regions[stream.running[0].state])
             total *= 1 + min(
                 1.0, (max(rows, tile.chunks.size) + min(rows, tile.chunks.size) / 4) / stream.length

@@ -161,14 +161,15 @@ def _can_run_ahead(causes: set[Any], programs: Programs, loops: Sequence[TileLoo
 
 def _counts(programs: Programs) -> Any:
     """Whether any term of the chunk escapes the mask."""
-    tile, tests = programs.tile, []
-    assert tile.chunks is not None
-    for form in tile.stream.unmasked:
-        top = tile.stream.running[0].chunk
-        assert top is not None
-        span = span_of(form, tile.places[top])
-        tests.append(span.first(tile.chunks.counter.ty) + span.extent > 0)
-    return tirx.all(*tests) if tests else True
+    tile = programs.tile
+    if tile.chunks is None or not tile.stream.is_masked:
+        return True
+    dtype, tests = tile.chunks.counter.ty, {}
+    for each in tile.stream.running:
+        assert each.chunk is not None
+        spans = tuple(span_of(form, tile.places[each.chunk]) for form in each.unmasked)
+        tests[spans] = tirx.all(*(span.first(dtype) + span.extent > 0 for span in spans))
+    return tirx.any(*tests.values())
 
 
 def _under(

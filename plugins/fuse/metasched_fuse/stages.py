@@ -82,6 +82,12 @@ class Stage:
         is_plain = all(axis.extent == 1 or axis.var.same_as(i) for axis, i in extents)
         return source if is_plain and same(source.shape, self.buffer.shape) else None
 
+    @property
+    def is_transposition(self) -> bool:
+        """Whether it copies a tensor whose last dimension it does not run along."""
+        is_copy = isinstance(self.value, ir.TensorLoad) and not self.over
+        return is_copy and self.reads[0].dim_of(self.axes[-1]) not in (None, len(self.value.indices) - 1)
+
     @cached_property
     def operations(self) -> int:
         """Roughly the instructions for one value or term, leaving out loads and their indices."""

@@ -15,7 +15,6 @@ divided afterwards, all the weights are taken 1/n times as large, and the result
 """
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,7 +26,8 @@ from metasched.rules import Axis, find, is_call, substitute
 
 from .cuts import Cut, cuts_of
 from .groups import Group, by_components, is_float_sum
-from .stages import Affine, Stage, added, affine, is_equal, like, same
+from .masks import is_minus_infinity, unmasked
+from .stages import Affine, Stage, is_equal, like, same
 
 _SHORTEST = 32
 
@@ -41,6 +41,8 @@ class Running:
     updated: Stage
     chunk: Stage | None = None
     """A reduction's result over one chunk."""
+    unmasked: tuple[Affine, ...] = ()
+    """Over the axes of `chunk`. Where one is negative, the term changes nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,11 +56,14 @@ class Stream:
     dims: dict[ir.Var, int] = field(default_factory=dict)
     """For each buffer that has the long axis, its dimension."""
     is_online: bool = False
-    unmasked: tuple[Affine, ...] = ()
-    """Over the axes of the first running result. Where one is negative, no term counts."""
     time: ir.Var | None = None
     """In a recurrence, it counts the chunks, which are single steps. Each fills a row of the
     step's results."""
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether some chunks may be skipped."""
+        return bool(self.running) and all(each.unmasked for each in self.running)
 
     @property
     def start(self) -> Group:
@@ -79,8 +84,12 @@ class Stream:
     @functools.cached_property
     def cuts(self) -> list[Cut]:
         """The axes of a tile."""
-        following = {each.state: each.updated.buffer for each in self.running}
-        return cuts_of(self.results, self.stages, following if self.time is not None else {})
+        return cuts_of(self.results, self.stages, self.carried)
+
+    @property
+    def carried(self) -> dict[ir.Var, ir.Var]:
+        """For each state of a recurrence, the buffer of its next value."""
+        return {each.state: each.updated.buffer for each in self.running if each.chunk is None}
 
 
 class _NoMatch(Exception):
@@ -107,7 +116,6 @@ class _Rewrite:
         for stage in group:
             self._late |= {stage.buffer} if stage.sources & self._late else set()
         self._top: Stage | None = None
-        self._is_all_weighted = True
         self._weights: dict[Stage, Any] = {}
         """For each sum that has one, its factor `exp(x - top)`."""
 
@@ -183,7 +191,8 @@ class _Rewrite:
                 result = tirx.Select(_extent(stage.over[0]) > 0, result, stage.init)
             chunk = replace(stage, buffer=partial, value=term, is_result=False)
             update = Stage(updated, stage.axes, stage.combine(before, stage.own(partial)))
-            running.append(Running(state, Stage(state, stage.axes, stage.init), update, chunk))
+            first = Stage(state, stage.axes, stage.init)
+            running.append(Running(state, first, update, chunk, unmasked(stage, self._opened)))
             step += [chunk, update]
             finish.append(Stage(stage.buffer, stage.axes, result, is_result=stage.is_result))
             if stage is self._top:
@@ -201,10 +210,7 @@ class _Rewrite:
         if any(stage.sources & {x.buffer for x in finish} for stage in step):
             raise _NoMatch
         length, is_online = self._folds[0].over[0].extent, self._top is not None
-        unmasked = tuple(self._unmasked()) if is_online and self._is_all_weighted else ()
-        return Stream(
-            tuple(finish), tuple(step), tuple(running), length, self._dims, is_online, unmasked
-        )
+        return Stream(tuple(finish), tuple(step), tuple(running), length, self._dims, is_online)
 
     def _gain(self) -> Any:
         """At most 1/n. For a fixed length it is a power of two, which changes no bit."""
@@ -219,7 +225,6 @@ class _Rewrite:
     def _pieces(self, fold: Stage) -> tuple[Any, Any, list[tuple[Any, Any]]]:
         """Its term; the row of the maximum that weights it, if any; and its common factors."""
         if not self._is_late(fold.value):
-            self._is_all_weighted &= fold is self._folds[0]
             return fold.value, None, []
         if not is_float_sum(fold):
             raise _NoMatch
@@ -237,7 +242,6 @@ class _Rewrite:
                 raise _NoMatch
         if len(rows) > 1 or not inner or inner[0][0] is not tirx.Mul:
             raise _NoMatch
-        self._is_all_weighted &= bool(rows)
         term = functools.reduce(lambda x, pair: pair[0](x, pair[1]), inner[1:], inner[0][1])
         return term, rows[0] if rows else None, common
 
@@ -279,28 +283,9 @@ class _Rewrite:
         """Where the maximum is -inf, the original has `exp(-inf + inf)` for every weight."""
         assert self._top
         top = tirx.BufferLoad(self._top.buffer, row)
-        if not _is_minus_infinity(self._top.init):
+        if not is_minus_infinity(self._top.init):
             return total
         return tirx.Add(total, tirx.Sub(top, top))
-
-    def _unmasked(self) -> Iterator[Affine]:
-        assert self._top
-        pending = [self._top.value]
-        while pending:
-            expr = self._opened(pending.pop())
-            if isinstance(expr, tirx.Add):
-                pending += [expr.a, expr.b]
-            elif expr is not (inner := self._opened(expr)):
-                pending.append(inner)
-            elif isinstance(expr, tirx.Select):
-                sides = (
-                    (True, expr.true_value, expr.false_value),
-                    (False, expr.false_value, expr.true_value),
-                )
-                for holds, kept, other in sides:
-                    if _is_minus_infinity(other):
-                        yield from _conditions(expr.condition, holds)
-                        pending.append(kept)
 
     def _opened(self, expr: Any) -> Any:
         """For a load of an elementwise stage along the long axis, its formula."""
@@ -368,28 +353,9 @@ def with_end_guarded(stream: Stream) -> Stream:
     return replace(stream, step=tuple(guarded.get(x, x) for x in stream.step), running=running)
 
 
-def _conditions(test: Any, holds: bool) -> Iterator[Affine]:
-    """Forms that are all at least 0 wherever the test has the value `holds`."""
-    if isinstance(test, tirx.Not):
-        yield from _conditions(test.a, not holds)
-    elif isinstance(test, tirx.And if holds else tirx.Or):
-        yield from (*_conditions(test.a, holds), *_conditions(test.b, holds))
-    elif isinstance(test, tirx.LT | tirx.LE | tirx.GT | tirx.GE):
-        low, high = affine(test.a), affine(test.b)
-        if isinstance(test, tirx.GT | tirx.GE) == holds:
-            low, high = high, low
-        if low is not None and high is not None:
-            is_strict = isinstance(test, tirx.LT | tirx.GT) == holds
-            yield added(added(high, low, -1), {None: -is_strict})
-
-
 def _extent(axis: Axis) -> Any:
     return getattr(axis.extent, "expr", tirx.const(axis.extent, axis.var.ty))
 
 
 def _finite(value: Any) -> Any:
     return tirx.Max(value, tirx.min_value(str(value.ty)))
-
-
-def _is_minus_infinity(value: Any) -> bool:
-    return isinstance(value, tirx.FloatImm) and value.value == -math.inf

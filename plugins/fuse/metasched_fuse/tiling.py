@@ -33,8 +33,7 @@ def compute_by_tiles(
         sizes += (sch.sample(f"{label}.size{position}", options.choice(sizes)),)
     if options.cost(sizes) == math.inf:
         raise Reject("a tile would need all of an open axis")
-    names = {rule, "fuse-stages"}
-    others = Space("tile", inner.kind, tuple(x for x in sch.rules if x.name not in names))
+    others = Space("tile", inner.kind, tuple(x for x in sch.rules if x.name != rule))
 
     def schedule(name: str, workload: Workload) -> tirx.PrimFunc:
         part = sch.part(f"{label}.{name}", workload, inner)

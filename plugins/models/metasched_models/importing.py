@@ -20,7 +20,9 @@ from .passes.caches import (
     with_growing_axes_first,
 )
 from .passes.folding import fold_scales
+from .passes.pairwise import with_pairs_only_summed
 from .passes.sinking import sink_views
+from .passes.windows import with_pads_shared, with_planes_kept
 from .shapes import dimension_names, flags_that_fix, with_extents
 from .source import NeedsFixedSizes, Refusal, Source
 
@@ -123,6 +125,9 @@ def _optimised(
         outputs = outputs | _updates(source, inputs, outputs)
         outputs, others = with_growing_axes_first(outputs, list(rounded.values()), caches)
         nodes = sink_views(scale_queries_only([*outputs.values(), *others]))
+        if (planar := with_planes_kept(nodes)) != nodes:
+            nodes = sink_views(planar)
+        nodes = with_pairs_only_summed(with_pads_shared(nodes))
         if source.widens_halves:
             nodes = halves.with_wide_intermediates(nodes, multiplies_halves=multiplies_halves)
         nodes = fold_scales(nodes)

@@ -37,10 +37,13 @@ from ..graph.nodes import (
     Take,
     in_order,
 )
+from ..graph.pairs import Pairs
 from . import liberties
 
 _MARGIN = 16
 """From a node's usual deviation to the most."""
+_MASKED = {"add": (-np.inf, 2), "sub": (-np.inf, 1), "mul": (0, 2), "div": (0, 1)}
+"""What a masked pair is before each function, and how many of the operands may be one."""
 _WINOGRAD_ERROR = 1e-5
 _PERIODIC = ("sin", "cos", "tan", "remainder", "mod")
 
@@ -74,7 +77,7 @@ class Interval:
 @np.errstate(all="ignore")
 def run(outputs: Sequence[Node], inputs: Mapping[str, Array], *, portable: bool) -> list[Interval]:
     """With `portable`, also leave open what metasched defines and frameworks do not agree on."""
-    nodes = list(in_order(outputs))
+    nodes, pairs = list(in_order(outputs)), Pairs(outputs)
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
     found: dict[Node, Interval] = {}
     for node in nodes:
@@ -82,7 +85,10 @@ def run(outputs: Sequence[Node], inputs: Mapping[str, Array], *, portable: bool)
         if given is None and node.is_weight:
             given = interpreter.run([node], {})[0]
         if given is None:
-            found[node] = _interval(node, [found[operand] for operand in node.inputs], portable)
+            operands = [found[operand] for operand in node.inputs]
+            found[node] = _interval(node, operands, portable)
+            if node in pairs:
+                found[node] = _open_where_masked(node, operands, found[node])
         else:
             found[node] = Interval(given, np.zeros(()))
         uses.subtract(node.inputs)
@@ -110,6 +116,15 @@ def _interval(node: Node, operands: Sequence[Interval], portable: bool) -> Inter
     # What is surely infinite or NaN has no neighbours.
     radius = np.where(np.isfinite(value), radius, 0) if node.is_float else 0
     return Interval(value, np.where(is_open, np.inf, radius))
+
+
+def _open_where_masked(node: Node, operands: Sequence[Interval], found: Interval) -> Interval:
+    """A masked pair may be skipped, and then a NaN in its row does not turn it into one."""
+    if not isinstance(node.op, Map) or node.op.function not in _MASKED:
+        return found
+    masked, count = _MASKED[node.op.function]
+    is_masked = _sum(x.value == masked for x in operands[:count]) > 0
+    return Interval(found.value, np.where(is_masked & np.isnan(found.value), np.inf, found.radius))
 
 
 def _inherited(node: Node, operands: Sequence[Interval], value: Array) -> Any:

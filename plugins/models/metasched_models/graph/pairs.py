@@ -11,6 +11,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from metasched.sizes import Extent
 
+from .growth import GROWTH, is_cheap, is_worth_repeating
 from .nodes import (
     Dequantise,
     Map,
@@ -21,24 +22,11 @@ from .nodes import (
     Transpose,
     View,
     in_order,
+    node,
     nominal,
 )
 
 _FEW_ROWS = 4
-_GROWTH = 8
-"""A tensor of pairs is this many times as large as what it is made of."""
-_CHEAP_DEPTH = 256
-"""A product with longer sums runs at the peak by itself."""
-_CACHED, _UNCACHED, _HUGE = 1 << 20, 1 << 23, 1 << 28  # Elements.
-
-
-def is_cheap_product(depth: int, size: int) -> bool:
-    return depth <= _CHEAP_DEPTH or size >= _HUGE
-
-
-def is_worth_repeating(size: int, source: int) -> bool:
-    """Whether to compute so many elements again, from tensors of at most `source` elements."""
-    return size >= _CACHED and size >= source * (2 if size >= _UNCACHED else _GROWTH)
 
 
 class Pairs:
@@ -105,7 +93,7 @@ class Pairs:
 
     def _keeps_pairs(self, x: Node, first: Node) -> bool:
         if isinstance(x.op, Reduce):  # As over the coordinates of two points.
-            return _is_sum(x) and x.nominal_size >= _GROWTH * self._sources[first]
+            return _is_sum(x) and x.nominal_size >= GROWTH * self._sources[first]
         return _is_light(x) and x.dtype in ("float32", "bool")
 
     def _store(self, needed: list[Node]) -> None:
@@ -121,11 +109,19 @@ class Pairs:
             users = self._users[x]
             is_private = users and all(map(self.__contains__, users)) and x not in self._stored
             is_light = x.inputs and _is_light(x) and x not in self
-            if is_private and is_light and x.nominal_size >= _GROWTH * _least(x):
+            if is_private and is_light and x.nominal_size >= GROWTH * _least(x):
                 self._sources[x] = _least(x)
 
     def _source(self, x: Node) -> int:
         return self._sources.get(x) or _least(x)
+
+
+def could_be_pairs(x: Node) -> bool:
+    """Whether it would be one of them, and a large one, if only sums read it."""
+    if x.dtype != "float32" or not is_worth_repeating(x.nominal_size, 1):
+        return False
+    pairs = Pairs([node(Reduce("sum", tuple(range(x.rank))), [x], [1] * x.rank)])
+    return x in pairs and pairs.is_worth_repeating(x)
 
 
 def _least(x: Node, depth: int = 6) -> int:
@@ -139,13 +135,13 @@ def _makes_pairs(x: Node) -> bool:
     if not isinstance(x.op, Map | MatMul) or x.dtype != "float32":
         return False
     source = max(_least(operand) for operand in x.inputs)
-    has_grown = x.nominal_size >= _GROWTH * source
+    has_grown = x.nominal_size >= GROWTH * source
     if isinstance(x.op, Map):
-        return has_grown and all(y.nominal_size < x.nominal_size for y in x.inputs)
-    is_cheap = is_cheap_product(nominal(x.inputs[0].shape[-1]), x.nominal_size)
+        return has_grown
+    is_shallow = is_cheap(x.nominal_size, nominal(x.inputs[0].shape[-1]))
     has_grown |= is_worth_repeating(x.nominal_size, source)
     has_weights = any(operand.is_parameter for operand in x.inputs)
-    return is_product(x) and is_cheap and not has_few_rows(x) and (has_grown or not has_weights)
+    return is_product(x) and is_shallow and not has_few_rows(x) and (has_grown or not has_weights)
 
 
 def _is_light(x: Node) -> bool:
@@ -164,6 +160,13 @@ def is_product(x: Node) -> bool:
     values = x, *x.inputs
     is_plain = all(y.dtype == "float32" and not isinstance(y.op, Dequantise) for y in values)
     return isinstance(x.op, MatMul) and is_plain
+
+
+def is_shifted(x: Node) -> bool:
+    """Whether it is rows less their maxima."""
+    top = x.inputs[1] if x.op == Map("sub") else x
+    is_top = isinstance(top.op, Reduce) and top.op.reducer in ("max", "peak")
+    return is_top and top.inputs[0] is x.inputs[0]
 
 
 def has_few_rows(matrix: Node) -> bool:

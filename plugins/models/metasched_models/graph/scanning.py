@@ -6,11 +6,44 @@ from metasched.sizes import Extent
 
 from . import tensors
 from .constraints import can_equal, require_at_most
-from .nodes import Body, Input, Node, Scan, Take, Unsupported, in_order, node
+from .nodes import (
+    Body,
+    Input,
+    Node,
+    Reshape,
+    Scan,
+    Take,
+    Unsupported,
+    in_order,
+    is_fixed,
+    node,
+    rewrite,
+)
+
+MOST_UNROLLED = 256
+_FEW_ROUNDS = 8
 
 Nodes = Sequence[Node]
 Step = Callable[[Nodes, Nodes], tuple[Nodes, Nodes]]
 """From the states and a row of each stack, to the next states and the rows to give out."""
+
+
+def loop(
+    step: Step, count: Extent, firsts: Nodes, stacks: Nodes = ()
+) -> tuple[list[Node], list[Node]]:
+    """As `scan`, but unrolled if it is short, or if its step is more than one kernel can hold."""
+    if not is_fixed([count]) or count > _FEW_ROUNDS:
+        try:
+            return scan(step, count, firsts, stacks)
+        except Unsupported:
+            if not is_fixed([count]) or count > MOST_UNROLLED:
+                raise
+    states, made = firsts, []
+    for number in range(int(count)):
+        rows = [tensors.along(x, 0, slice(number, number + 1)) for x in stacks]
+        states, given = step(states, [tensors.reshape(x, x.shape[1:]) for x in rows])
+        made.append([tensors.reshape(x, (1, *x.shape)) for x in given])
+    return list(states), [tensors.concat(rows, 0) for rows in zip(*made, strict=True)]
 
 
 def scan(
@@ -33,7 +66,8 @@ def scan(
     rows = [tensors.reshape(x, (1, *x.shape)) for x in rows]
     if not states or any(x.size == 0 for x in (*states, *stacks, *rows)):
         raise Unsupported("a loop with no state, or with an empty tensor, is not supported")
-    outputs, others = _closed([*following, *rows], {*held, *given})
+    outputs = _with_lookups_as_rows([*following, *rows], held, given, stacks)
+    outputs, others = _closed(outputs, {*held, *given})
     inputs = *held, *given, *others.values()
     body = Body(inputs, tuple(outputs[: len(held)]), tuple(outputs[len(held) :]), len(given))
     shapes = [*((count, *x.shape[1:]) for x in rows), *(x.shape for x in states)]
@@ -55,6 +89,29 @@ def _as_state(x: Node, state: Node) -> Node:
     if not is_alike or x.dtype != state.dtype:
         raise Unsupported(f"its state changes from {state} to {x}")
     return tensors.conformed(x, state.shape)
+
+
+def _with_lookups_as_rows(
+    outputs: Nodes, held: Nodes, given: list[Node], stacks: list[Node]
+) -> list[Node]:
+    """`table[row]` is looked up for all rounds ahead, and added to `given` and `stacks`."""
+
+    def rule(old: Node, inputs: list[Node]) -> Node:
+        if isinstance(old.op, Take) and (row := _bare(inputs[1])) in given and row.size == 1:
+            table, stack = inputs[0], stacks[given.index(row)]
+            if {*held, *given}.isdisjoint(in_order([table])):
+                axis, at = old.op.axis, tensors.reshape(stack, stack.shape[:1])
+                found = tensors.take(table, at, axis, old.op.user, wraps=old.op.wraps)
+                stacks.append(tensors.move_axis(found, axis, 0))
+                given.append(_input(f"row {len(given)}", tensors.along(stacks[-1], 0, slice(1))))
+                return tensors.reshape(given[-1], old.shape)
+        return node(old.op, inputs, old.shape, old.dtype)
+
+    return rewrite(outputs, rule)
+
+
+def _bare(x: Node) -> Node:
+    return x.inputs[0] if isinstance(x.op, Reshape) else x
 
 
 def _closed(outputs: Nodes, moving: set[Node]) -> tuple[list[Node], dict[Node, Node]]:

@@ -169,6 +169,13 @@ def broadcast(x: Node, shape: Iterable[Extent]) -> Node:
     return x if x.shape == shape else symbolic.folded(node(Broadcast(), [x], shape))
 
 
+def compact(x: Node) -> Node:
+    """Without the dimensions along which it only repeats itself."""
+    if x.value is not None and x.size and 0 in x.value.strides:
+        return constant(x.value[tuple(slice(None if step else 1) for step in x.value.strides)])
+    return x.inputs[0] if isinstance(x.op, Broadcast) and x.inputs[0].size != 0 else x
+
+
 def pad(
     x: Node,
     before: Sequence[Extent],
@@ -295,7 +302,7 @@ def scatter(x: Node, places: Node, terms: Node, axis: int, function: str | None)
     if terms.size == 0 or x.size == 0:
         return x
     terms = conformed(terms, _with(x.shape, axis, terms.shape[axis]))
-    places = _aligned(places.inputs[0] if isinstance(places.op, Broadcast) else places, terms.shape)
+    places = _aligned(places, terms.shape)
     if terms.shape[axis] == 1:  # Each element can see whether the one term is its own.
         own = symbolic.iota(_with([1] * x.rank, axis, x.shape[axis]), dtype=places.dtype)
         new = apply(function, x, terms) if function else terms

@@ -24,6 +24,7 @@ from ..graph.nodes import (
     Heavy,
     Input,
     Map,
+    MatMul,
     Node,
     Reduce,
     Reshape,
@@ -152,6 +153,12 @@ def _may_join(node: Node, homes: dict[Fusion, Use], readers: Mapping[Node, Sized
         return True
     if is_free(node):
         return _Use.FROM_MEMORY not in homes.values()
+    if isinstance(node.op, Take) and node.nominal_size > 2 * node.inputs[0].nominal_size:
+        # To look a row up again costs less than to store it.
+        if all(use is _Use.SCATTERED for use in homes.values()):
+            return True
+    if isinstance(node.op, Take) and all(_picks_matrices(node, x.anchor) for x in homes):
+        return True
     (kernel, use), *others = homes.items()
     if others or use is _Use.FROM_MEMORY:
         return False
@@ -164,6 +171,16 @@ def _may_join(node: Node, homes: dict[Fusion, Use], readers: Mapping[Node, Sized
     # Rows are read more than once, so what can be an epilogue of the kernel before is left to it.
     is_of_stored = all(readers.get(operand) for operand in node.inputs)
     return not (kernel.reduces_rows and _is_epilogue(node)) or is_of_stored
+
+
+def _picks_matrices(lookup: Node, product: Node | None) -> bool:
+    """Whether it gives each of a batched product's right operands, such as an expert's weights."""
+    assert isinstance(lookup.op, Take)
+    if product is None or not isinstance(product.op, MatMul):
+        return False
+    right = product.inputs[1]
+    source = right.inputs[0] if isinstance(right.op, Transpose) else right
+    return source is lookup and lookup.op.axis + lookup.inputs[1].rank <= lookup.rank - 2
 
 
 def _join(kernel: Fusion, node: Node, use: Use) -> None:

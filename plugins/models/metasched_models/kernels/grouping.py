@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 
 from metasched.sizes import Extent
 
-from ..graph.nodes import Map, Node, Reduce, Reshape, View, in_order
-from ..graph.pairs import Pairs, has_few_rows, is_product
+from ..graph.nodes import Map, Node, Reshape, View, in_order
+from ..graph.pairs import Pairs, has_few_rows, is_product, is_shifted
 from ..passes.rounding import holds_rounding
 from .fusion import Fusion, fuse, is_free, joined, stored
 
-_SHORT_ROW = 4096
+_SHORT_ROW = 512
 """A tile can hold whole rows of so many pairs, and pass over them again."""
 _MOST_KERNELS = 48
 
@@ -137,17 +137,10 @@ def _is_one_pass(parts: Sequence[Fusion], sweep: _Sweep, pairs: Pairs) -> bool:
             continue
         late.add(x)
         if x in pairs and not isinstance(x.op, View | Reshape):
-            is_weight = x.op == Map("exp") and _is_shifted(x.inputs[0])
-            if not (is_weight or _is_shifted(x) or x.op in (Map("mul"), Map("div"))):
+            is_weight = x.op == Map("exp") and is_shifted(x.inputs[0])
+            if not (is_weight or is_shifted(x) or x.op in (Map("mul"), Map("div"))):
                 return False
     return True
-
-
-def _is_shifted(x: Node) -> bool:
-    """Whether it is rows less their maxima."""
-    top = x.inputs[1] if x.op == Map("sub") else x
-    is_top = isinstance(top.op, Reduce) and top.op.reducer in ("max", "peak")
-    return is_top and top.inputs[0] is x.inputs[0]
 
 
 def _is_elementwise(kernel: Fusion) -> bool:

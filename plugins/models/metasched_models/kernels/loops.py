@@ -47,6 +47,7 @@ from ..graph.nodes import (
 from ..passes import quantised
 from ..passes.ties import PANEL, Panels, Storage, is_in_panels
 from . import fusion, scalars
+from .bands import Band, band_of
 from .elements import Element, Index, Stored, Variables, as_tensor, stored
 from .fusion import Fusion, fuse, is_free, joined
 from .sums import reduction
@@ -65,6 +66,8 @@ def to_workload(kernel: Fusion, name: str, storage: Storage) -> tuple[Workload, 
     loaded: dict[Node, te.Tensor] = {}
 
     def load(operand: Node) -> Element:
+        if isinstance(band := literals.get(operand), Band):
+            return lambda index: band.at(index, operand.dtype)
         if operand in literals:
             return _everywhere(_literal(literals[operand], operand.dtype))
         return _load(operand, loaded, sizes, storage.get(operand))
@@ -169,7 +172,9 @@ def _literals(kernel: Fusion) -> dict[Node, Any]:
     # As literals, these would make each layer a task of its own, and TVM would fold the zeros.
     parameters = {*quantised.parameters(members), *_zeros_in_arithmetic(members)}
     operands = (x for member in members for x in member.inputs if x not in parameters)
-    return {x: x.value.item() for x in operands if x.value is not None and x.size == 1}
+    masks = (x for member in members if isinstance(member.op, Map) for x in member.inputs)
+    bands = {x: band for x in masks if kernel.parts and (band := band_of(x))}
+    return bands | {x: x.value.item() for x in operands if x.value is not None and x.size == 1}
 
 
 def _zeros_in_arithmetic(members: set[Node]) -> set[Node]:
@@ -216,7 +221,7 @@ def _stages(kernel: Fusion) -> set[Node]:
         is_stencil = sum(x.nominal_size for x in windows[node]) > _OVERLAP * node.nominal_size
         is_repeated = node.nominal_size < kernel.root.nominal_size and kernel.reduces_rows
         if isinstance(node.op, Pad):
-            is_stage = any(isinstance(user.op, Heavy) for user in users[node])
+            is_stage = is_stencil or any(isinstance(user.op, Heavy) for user in users[node])
         else:
             is_wanted = len(users[node]) > 1 or (is_repeated and users[node] - _small(kernel))
             is_own_kind = isinstance(node.op, View | Dequantise | Heavy | Reduce)
@@ -226,7 +231,7 @@ def _stages(kernel: Fusion) -> set[Node]:
         evaluates = {node} if node in staged or isinstance(node.op, Heavy | Reduce) else users[node]
         for operand in node.inputs:
             users[operand] |= evaluates
-            if isinstance(node.op, View):
+            if isinstance(node.op, View) and node not in staged:
                 windows[operand] |= {node} if isinstance(node.op, Slice) else windows[node]
     lengths: dict[Node, int] = {}
     for node in reversed(kernel.members):

@@ -38,11 +38,11 @@ def sink_views(outputs: Sequence[Node]) -> list[Node]:
 def _sunk(op: Op, inputs: Sequence[Node], shape: Shape, dtype: str) -> Node:
     match op:
         case Reshape():
-            return tensors.reshape(inputs[0], shape)
+            return _with_batches_apart(inputs[0], shape) or tensors.reshape(inputs[0], shape)
         case Transpose(order):
             return tensors.transpose(inputs[0], order)
-        case Map() if any(isinstance(x.op, Broadcast) for x in inputs):
-            small = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in inputs]
+        case Map() if any(tensors.compact(x).shape != x.shape for x in inputs):
+            small = list(map(tensors.compact, inputs))
             least = broadcast_shapes(*(x.shape for x in small))
             return tensors.broadcast(_sunk(op, small, least, dtype), shape)
         case MatMul() if shared := _by_shared_heads(*inputs):
@@ -55,6 +55,20 @@ def _sunk(op: Op, inputs: Sequence[Node], shape: Shape, dtype: str) -> Node:
     elif lead and isinstance(lead.op, Reshape):
         moved = _before_reshape(op, inputs, shape, dtype, lead)
     return moved or node(op, inputs, shape, dtype)
+
+
+def _with_batches_apart(product: Node, shape: Shape) -> Node | None:
+    """PyTorch merges a matmul's batch dimensions, and parts them again afterwards."""
+    is_batched = isinstance(product.op, MatMul) and product.rank == 3 < len(shape)
+    if not is_batched or shape[-2:] != product.shape[-2:]:
+        return None
+    for x in product.inputs:
+        source = x.inputs[0] if isinstance(x.op, Transpose) else x
+        if x.shape[0] != product.shape[0] or (source.inputs and source.op != Reshape()):
+            return None
+    return tensors.matmul(
+        *(tensors.reshape(x, (*shape[:-2], *x.shape[1:])) for x in product.inputs)
+    )
 
 
 def _by_shared_heads(left: Node, right: Node) -> Node | None:

@@ -13,13 +13,13 @@ from torch.utils import _pytree as pytree
 from metasched.runtime import as_tensor
 from metasched.sizes import Size, Undecided
 
-from ..graph import builders, interpreter
+from ..graph import builders, interpreter, scanning
 from ..graph.constraints import demanded_by
 from ..graph.nodes import Node, Unsupported, constant, in_order, open_sizes
 from ..source import COMPUTED_TYPES, NeedsFixedSizes, Refusal, Source
 from . import numbers, ops
 from .ops.checking import Assertion, asserted
-from .program import FxNode, is_seeded, to_numpy, type_name
+from .program import FxNode, is_seeded, needed_calls, to_numpy, type_name
 from .tracing import decomposed
 
 _MOST_DEPTH = 12
@@ -59,6 +59,8 @@ class Importer:
         if target is operator.getitem:
             item = args[0][args[1]]
             return _as_traced(item() if callable(item) else item, traced)
+        if target is torch.ops.higher_order.scan:
+            return self._scanned(*args, depth=depth)
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise Unsupported("control flow is not supported")
         if not isinstance(target, torch._ops.OpOverload):
@@ -73,6 +75,25 @@ class Importer:
         if isinstance(result, Assertion):
             self._assertions.append(result)
         return _as_traced(_folded(result) if is_known else result, traced)
+
+    def _scanned(self, body: Any, firsts: Any, stacks: Any, others: Any, *, depth: int) -> Any:
+        graph, known = body.graph, len(self._assertions)
+        held = {x: operator.attrgetter(x.target)(body) for x in graph.find_nodes(op="get_attr")}
+        held = {x: constant(to_numpy(y)) if torch.is_tensor(y) else y for x, y in held.items()}
+
+        def step(states: Sequence[Node], rows: Sequence[Node]) -> tuple[Any, Any]:
+            inputs = graph.find_nodes(op="placeholder")
+            values = held | dict(zip(inputs, (*states, *rows, *others), strict=True))
+            for call in needed_calls(graph):
+                values[call] = self._value(call, values, depth)
+            if len(self._assertions) > known:
+                raise Unsupported("a scan that checks values is not supported")
+            results = [values[x] for x in graph.output_node().args[0] if x is not None]
+            return results[: len(states)], results[len(states) :]
+
+        lasts, made = scanning.loop(step, stacks[0].shape[0], firsts, stacks)
+        results = iter((*lasts, *made))
+        return [x and next(results) for x in graph.output_node().args[0]]
 
     def _converted(self, target: Any, args: Any, kwargs: Any, traced: Any) -> Any:
         tensors = [x for x in pytree.tree_leaves(traced) if torch.is_tensor(x)]

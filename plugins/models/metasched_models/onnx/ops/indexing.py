@@ -9,7 +9,8 @@ import numpy as np
 from metasched.sizes import Extent
 
 from ...graph import tensors
-from ...graph.nodes import Node, constant
+from ...graph.nodes import Map, Node, constant
+from ...graph.pairs import could_be_pairs
 from ...graph.symbolic import grid, iota, sizes
 from ...graph.tensors import along, apply, cast, reshape, take
 from .reshaping import flatten, squeeze
@@ -23,9 +24,23 @@ def gather(x: Node, indices: Node, *, axis: int = 0, label: str) -> Node:
 
 @converts("GatherElements")
 def gather_elements(x: Node, indices: Node, *, axis: int = 0, label: str) -> Node:
+    axis = range(x.rank)[axis]
+    if indices.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) and could_be_pairs(x):
+        return _picked(x, flat_index([x.shape[axis]], [indices], label), axis)
     places = grid(indices.shape)
     places[axis] = indices
     return look_up(x, places, label)
+
+
+def _picked(x: Node, places: Node, axis: int) -> Node:
+    """One element of each row, as a sum. A lookup would need all of `x` in memory."""
+    rows = [operand for operand in x.inputs if operand.shape[axis:][:1] != (1,)]
+    if isinstance(x.op, Map) and len(rows) == 1 and any(y.inputs for y in {*x.inputs} - {*rows}):
+        operands = (_picked(y, places, axis) if y in rows else y for y in x.inputs)
+        return apply(x.op.function, *operands, dtype=x.dtype)  # After its row's statistics.
+    columns = iota(tuple(n if dim == axis else 1 for dim, n in enumerate(x.shape)), dtype="int32")
+    is_wanted = apply("equal", columns, cast(places, "int32"))
+    return tensors.reduce("sum", apply("where", is_wanted, x, 0), [axis])
 
 
 @converts("GatherND")

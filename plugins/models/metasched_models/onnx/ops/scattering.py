@@ -38,7 +38,8 @@ def scatter_elements(
     if updates.size == 0:
         return x
     axis = range(x.rank)[axis]
-    at = flat_index([x.shape[axis]], [indices], label)
+    distinct = indices.inputs[0] if isinstance(indices.op, Broadcast) else indices
+    at = broadcast(flat_index([x.shape[axis]], [distinct], label), indices.shape)
     missing = [0 if dim == axis else n - at.shape[dim] for dim, n in enumerate(x.shape)]
     for extent, given in zip(at.shape, updates.shape, strict=True):
         require_equal(extent, given)
@@ -156,7 +157,7 @@ def columns_to_image(
 
 def scattered(x: Node, places: Node, terms: Node, axis: int, reduction: str) -> Node:
     """Where a place is -1, nothing is written. Of several writes to one place, the last stays."""
-    places = cast(places, "int32")
+    places = cast(places.inputs[0] if isinstance(places.op, Broadcast) else places, "int32")
     if reduction == "none":
         return scatter(x, places, terms, axis, None)
     if reduction not in _REDUCTIONS:

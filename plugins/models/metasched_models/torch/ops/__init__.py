@@ -7,6 +7,7 @@ from . import (  # noqa: F401  (each adds to the tables)
     convolutions,
     creating,
     elementwise,
+    experts,
     functions,
     indexing,
     normalising,

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from ...graph.nodes import Node, Unsupported
+from ...graph.pairs import has_few_rows
 from ...graph.symbolic import grid
 from ...graph.tensors import apply, cast, matmul, move_axis, reduce, reshape, widened
 from .normalising import exponentials
-from .table import Operand, converts, operand, typed, unrounded
+from .table import Operand, converts, operand, typed, unrounded, without
 
 
 @converts("scaled_dot_product_attention")
@@ -59,8 +60,8 @@ def attention_gradients(
     of_scores = cast(apply("mul", of_scores, _scale(q, scale)), q.dtype)
     return (
         _product(of_scores, k, True),
-        matmul(_swapped(_stacked(of_scores, k)), _stacked(q, k)),
-        matmul(_swapped(_stacked(cast(weights, v.dtype), v)), _stacked(gradient, v)),
+        _of_shared(of_scores, q, k),
+        _of_shared(cast(weights, v.dtype), gradient, v),
     )
 
 
@@ -101,14 +102,24 @@ def _swapped(x: Node) -> Node:
     return move_axis(x, -1, -2)
 
 
-def _stacked(a: Node, b: Node) -> Node:
-    """The heads of `a` that share one of `b` become rows of one matrix, so `b` is not copied."""
-    *batch, heads, rows, depth = a.shape
-    return reshape(a, (*batch, b.shape[-3], heads // b.shape[-3] * rows, depth))
+def _by_groups(a: Node, b: Node) -> Node:
+    """The heads of `a` that share one of `b` get a dimension of their own, so `b` is not copied."""
+    return reshape(a, (*a.shape[:-3], b.shape[-3], a.shape[-3] // b.shape[-3], *a.shape[-2:]))
 
 
 def _product(a: Node, b: Node, is_grouped: bool) -> Node:
-    if not is_grouped:
+    if not is_grouped or a.shape[-3] == b.shape[-3]:
         return unrounded(matmul(a, b))
-    stacked = unrounded(matmul(_stacked(a, b), b))
-    return reshape(stacked, (*stacked.shape[:-3], *a.shape[-3:-1], b.shape[-1]))
+    left, right = _by_groups(a, b), _by_groups(b, b)
+    if has_few_rows(a):  # As rows of one matrix, the heads share their loads of `b`.
+        left, right = reshape(a, (*left.shape[:-3], -1, a.shape[-1])), b
+    whole = unrounded(matmul(left, right))
+    return reshape(whole, (*whole.shape[: b.rank - right.rank - 3], *a.shape[-3:-1], b.shape[-1]))
+
+
+def _of_shared(weights: Node, x: Node, shared: Node) -> Node:
+    """The gradient of keys or values, summed over the heads that share them."""
+    if x.shape[-3] == shared.shape[-3]:
+        return matmul(_swapped(weights), x)
+    each = matmul(_swapped(_by_groups(weights, shared)), _by_groups(x, shared))
+    return without(reduce("sum", unrounded(each), [-3]), [each.rank - 3])

@@ -18,6 +18,7 @@ from ...graph.tensors import (
     transpose,
     widened,
     window,
+    with_rank,
 )
 from ...onnx.ops.convolutions import conv, conv_transpose
 from ...onnx.ops.windows import Window, padded, windows_over
@@ -117,6 +118,8 @@ def taps_of(data: Node, windows: Sequence[Window], counts: Sequence[Any]) -> lis
 def _of_weights(large: Node, small: Node, w: Node, windows: list[Window], groups: int) -> Node:
     """One matmul for each group: of all the windows, with what each of them gave."""
     (filters, depth), rows = w.shape[:2], small.shape[0] * math.prod(small.shape[2:])
+    if filters == groups and depth == 1:
+        return _of_depthwise_weights(large, small, w, windows)
     taps = taps_of(padded(large, windows, 0), windows, small.shape[2:])
     patches = reshape(concat(taps, -1), (rows, len(taps), groups, depth))
     right = reshape(transpose(patches, (2, 0, 1, 3)), (groups, rows, len(taps) * depth))
@@ -124,3 +127,15 @@ def _of_weights(large: Node, small: Node, w: Node, windows: list[Window], groups
     if groups == 1:
         left, right = (reshape(each, each.shape[1:]) for each in (left, right))
     return move_axis(reshape(matmul(left, right), (filters, *w.shape[2:], depth)), -1, 1)
+
+
+def _of_depthwise_weights(large: Node, small: Node, w: Node, windows: list[Window]) -> Node:
+    """Each is a plain sum over its channel, so no window is copied."""
+    data = padded(large, windows, 0)
+    steps, counts = (1, 1, *(x.stride for x in windows), 1), small.shape[2:]
+    shape = (1, data.shape[0], *counts, data.shape[-1])
+    places = itertools.product(*(range(0, x.reach, x.dilation) for x in windows))
+    taps = [window(with_rank(data, len(shape)), (0, 0, *at, 0), steps, shape) for at in places]
+    terms = apply("mul", widened(concat(taps, 0)), widened(move_axis(small, 1, -1)))
+    sums = reshape(reduce("sum", terms, range(1, len(shape) - 1)), (len(taps), -1))
+    return reshape(transpose(sums, (1, 0)), w.shape)

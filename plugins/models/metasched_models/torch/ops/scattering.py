@@ -26,7 +26,7 @@ from ...onnx.ops.indexing import flat_index
 from ...onnx.ops.scattering import scatter_elements, scattered
 from .indexing import from_the_start, indexed
 from .reshaping import diagonal, pad_outwards, position, strided_places, unsqueeze
-from .table import Operand, Tensor, converts, defines, filled, operand, replaced, typed
+from .table import Operand, Tensor, compact, converts, defines, filled, operand, replaced, typed
 
 _REDUCTIONS = {None: "none", "add": "add", "sum": "add", "multiply": "mul", "prod": "mul"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
@@ -39,6 +39,8 @@ def _written(x: Node, source: Node, dim: int, start: Extent, step: int, count: E
     rest = x.shape[dim] - (start + (count - 1) * step + 1)
     before, after = (replaced([0] * x.rank, dim, amount) for amount in (start, rest))
     spread = partial(pad, before=before, after=after, strides=replaced([1] * x.rank, dim, step))
+    if (filler := compact(x).value) is not None and filler.size == 1 and x.is_float:
+        return spread(source, value=filler.item())  # As in the gradient of a slice.
     is_new = spread(filled(replaced([1] * x.rank, dim, count), True, "bool"))
     return apply("where", is_new, spread(source), x)
 
@@ -179,7 +181,8 @@ def scatter(
     if source.size != 1:
         source = sliced(source, [slice(n) for n in at.shape])
     old, new = (operand(each, x.dtype) for each in (whole, broadcast(source, at.shape)))
-    at, how = from_the_start(at, whole.shape[dim]), _REDUCTIONS[reduce]
+    at = broadcast(from_the_start(compact(at), whole.shape[dim]), at.shape)
+    how = _REDUCTIONS[reduce]
     return reshape(scatter_elements(old, at, new, axis=dim, reduction=how, label=label), x.shape)
 
 

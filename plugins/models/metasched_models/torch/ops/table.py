@@ -18,9 +18,9 @@ import numpy as np
 
 from metasched.sizes import Extent, Size
 
-from ...graph.nodes import Broadcast, Conv, MatMul, Node, Reshape, Transpose, constant, node
+from ...graph.nodes import Conv, MatMul, Node, Reshape, Transpose, constant, node
 from ...graph.symbolic import sizes
-from ...graph.tensors import broadcast, cast, conformed, reshape, widened
+from ...graph.tensors import broadcast, cast, compact, conformed, reshape, widened
 from ...kernels import scalars
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,7 +42,8 @@ _signature = functools.cache(inspect.signature)
 def _registering(table: dict[str, Any], names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in names.split():
-            table[name if name.startswith("prims.") else f"aten.{name}"] = function
+            is_whole = name.startswith("prims.") or "::" in name
+            table[name.replace("::", ".") if is_whole else f"aten.{name}"] = function
         return function
 
     return register
@@ -95,13 +96,6 @@ def typed(x: Operand, dtype: str) -> Node:
     if not isinstance(x, Node):
         x = sizes(x) if isinstance(x, Size) else constant(x)
     return x if x.dtype == dtype else broadcast(cast(compact(x), dtype), x.shape)
-
-
-def compact(x: Node) -> Node:
-    """Without the dimensions along which it only repeats itself."""
-    if x.value is not None and x.size and 0 in x.value.strides:
-        return constant(x.value[tuple(slice(None if step else 1) for step in x.value.strides)])
-    return x.inputs[0] if isinstance(x.op, Broadcast) and x.inputs[0].size != 0 else x
 
 
 def arithmetic_type(dtype: str) -> str:
