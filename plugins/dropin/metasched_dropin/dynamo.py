@@ -69,16 +69,18 @@ def torch_backend(
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
+    settings = torch._functorch.config
     backend = aot_autograd(
         inference_compiler=functools.partial(compiler, "inference"),
         fw_compiler=functools.partial(compiler, "forward"),
         bw_compiler=functools.partial(compiler, "backward"),
-        partition_fn=partition,
+        partition_fn=functools.partial(partition, budget=settings.activation_memory_budget),
         decompositions=DECOMPOSITIONS,
     )
     try:
         # Donating saved tensors gains us nothing, and would forbid `retain_graph`.
-        with torch._functorch.config.patch(donated_buffer=False):
+        # With no budget, a scan saves its states alone, and not a view of its weights for each step.
+        with settings.patch(donated_buffer=False, activation_memory_budget=0.0):
             if rolled := _rolled(graph):
                 try:
                     return backend(rolled, example_inputs)

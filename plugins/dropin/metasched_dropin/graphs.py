@@ -160,11 +160,10 @@ class CompiledGraph:
             node.meta["is_parameter"] = positions[n] in self._weights
         try:
             with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
-                kernel, note, is_cached = self._kernel_for(
-                    core, given, _jittered if self._is_backward else _as_given
-                )
-                if "--sample-inputs" in (note.error or ""):  # They are all NaN, say.
-                    kernel, note, is_cached = self._kernel_for(core, given, _drawn)
+                for sample in (*[_jittered] * self._is_backward, _as_given, _drawn):
+                    kernel, note, is_cached = self._kernel_for(core, given, sample)
+                    if "--sample-inputs" not in (note.error or ""):  # As when all give NaN.
+                        break
         except _Declined:
             raise
         except Exception as error:  # Any fault of ours must leave the program running.

@@ -12,7 +12,8 @@ from .boundary import hint, is_view
 
 aten = torch.ops.aten
 
-_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._euclidean_dist: 0}
+"""With the position of each one's left operand."""
 _LIGHT = {
     *(aten._softmax, aten._safe_softmax, aten._log_softmax, aten._unsafe_view, aten._to_copy),
     *(aten.masked_fill, aten.where, aten.sum, aten.mean, aten.linalg_vector_norm),
@@ -36,14 +37,16 @@ def recompute_pairs(joint: Any, results: int) -> None:
         depth = _depth(node) if value.dtype in (torch.float32, torch.bool) else None
         if depth is not None and backends.is_worth_repeating(size, source, depth):
             sources[node] = source
-            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            # The gradient of an extreme finds it by its bits, which another kernel may not repeat.
+            is_matched = any(user.target is aten.eq.Tensor for user in node.users)
+            policy = CheckpointPolicy.MUST_SAVE if is_matched else CheckpointPolicy.MUST_RECOMPUTE
+            node.meta.setdefault("recompute", policy)
 
 
 def _depth(node: Node) -> int | None:
     """The terms of each element. None for an operator that is not fused with its readers."""
-    operator = getattr(node.target, "overloadpacket", None)
-    if operator in _PRODUCTS:
-        return hint(node.args[-1].meta["val"].shape[-2]) or 1
+    if (operator := getattr(node.target, "overloadpacket", None)) in _PRODUCTS:
+        return hint(node.args[_PRODUCTS[operator]].meta["val"].shape[-1]) or 1
     tags = set(getattr(node.target, "tags", ()))
     is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     return 1 if is_pointwise or operator in _LIGHT or is_view(node) else None

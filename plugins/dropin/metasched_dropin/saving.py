@@ -13,12 +13,15 @@ from .recomputing import recompute_pairs
 aten = torch.ops.aten
 
 
-def partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
+def partition(
+    joint: Any, inputs: Any, *, num_fwd_outputs: int, budget: float, **options: Any
+) -> tuple[Any, Any]:
     """Only these two graphs see a saved tensor, so images stay channels-last, as in kernels."""
     recompute_pairs(joint, num_fwd_outputs)
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        forward, backward = min_cut_rematerialization_partition(
+            joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+        )
     outputs = forward.graph.output_node().args[0]
     saved = _images(forward.graph).intersection(outputs[num_fwd_outputs:])
     saved -= {_base(x) for x in outputs if isinstance(x, Node) and is_view(x)}

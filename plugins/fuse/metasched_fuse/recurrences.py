@@ -17,6 +17,7 @@ from metasched.rules import (
     constant,
     find,
     steps_in,
+    substitute,
 )
 
 from . import groups, layouts
@@ -111,7 +112,9 @@ def _stages(
         store = info.node.body
         if time.same_as(store.indices[0]) and info.axes[0].extent == 1 and not info.is_reduction:
             is_plain = list(store.indices[1:]) == [axis.var for axis in info.axes[1:]]
-            stage = Stage(store.buffer, info.axes, store.value) if is_plain else None
+            unit = info.axes[0].var  # In a tile, it runs along the rounds.
+            value = substitute(store.value, {unit: tirx.const(0, unit.ty)})
+            stage = Stage(store.buffer, info.axes, value) if is_plain else None
         else:
             stage = stage_of(info)
         if stage is None:

@@ -86,7 +86,10 @@ class Stage:
     def is_transposition(self) -> bool:
         """Whether it copies a tensor whose last dimension it does not run along."""
         is_copy = isinstance(self.value, ir.TensorLoad) and not self.over
-        return is_copy and self.reads[0].dim_of(self.axes[-1]) not in (None, len(self.value.indices) - 1)
+        return is_copy and self.reads[0].dim_of(self.axes[-1]) not in (
+            None,
+            len(self.value.indices) - 1,
+        )
 
     @cached_property
     def operations(self) -> int:

@@ -73,6 +73,20 @@ def vector(extent: Any, body: Callable[[Any], tirx.Stmt]) -> tirx.Stmt:
     return loop(extent, body, SERIAL if (constant(extent) or 1) == 1 else tirx.ForKind.VECTORIZED)
 
 
+def in_vectors(
+    extents: Sequence[Any], width: int, body: Callable[[list[Any]], tirx.Stmt]
+) -> tirx.Stmt:
+    """Loops, of which the last runs in vectors of `width`."""
+
+    def row(outer: list[Any]) -> tirx.Stmt:
+        def piece(start: Any, length: Any) -> tirx.Stmt:
+            return vector(length, lambda lane: body([*outer, start + lane]))
+
+        return in_pieces(extents[-1], width, piece)
+
+    return loops(extents[:-1], row) if extents else body([])
+
+
 def widths(extent: Any, dtype: str, target: CpuTarget, most: int) -> Choice[int]:
     """For the pieces of a row: up to `most` vectors."""
     lanes = target.lanes(dtype)

@@ -123,7 +123,7 @@ def _open_where_masked(node: Node, operands: Sequence[Interval], found: Interval
     if not isinstance(node.op, Map) or node.op.function not in _MASKED:
         return found
     masked, count = _MASKED[node.op.function]
-    is_masked = _sum(x.value == masked for x in operands[:count]) > 0
+    is_masked = _sum((x.value == masked) | x.is_open for x in operands[:count]) > 0
     return Interval(found.value, np.where(is_masked & np.isnan(found.value), np.inf, found.radius))
 
 
@@ -246,7 +246,7 @@ def _is_surely_nan(node: Node, operands: Sequence[Interval], value: Array) -> An
         case Reduce("sum") | Pool("sum"):
             return liberties.in_float64(node, nans) > 0
         case MatMul():  # A product with zero may be skipped.
-            left, right = (x.value != 0 for x in operands)
+            left, right = ((x.value != 0) & ~x.is_open for x in operands)
             pairs = (nans[0], right), (left, nans[1])
             return _sum(liberties.in_float64(node, pair) for pair in pairs) > 0
     return np.False_

@@ -27,6 +27,8 @@ from .nodes import (
 )
 
 _FEW_ROWS = 4
+_COMPARISONS = ("equal", "less", "less_equal")
+_TYPES = ("float32", "bool", "int32", "int64")
 
 
 class Pairs:
@@ -89,12 +91,20 @@ class Pairs:
             if first is not None:
                 firsts[x], self._sources[x] = first, max(map(self._source, x.inputs))
         users = self._users
-        return [x for x in firsts if not all(y in self or _is_sum(y) for y in users[x])]
+        whole = [x for x in firsts if not all(y in self or _is_sum(y) for y in users[x])]
+        return whole + [y for x in firsts if self._is_matching(x) for y in x.inputs if y in self]
+
+    def _is_matching(self, x: Node) -> bool:
+        """Whether it finds floats that equal their row's extreme. Computed again, none might."""
+        if not (isinstance(x.op, Map) and x.op.function in _COMPARISONS and x.inputs[0].is_float):
+            return False
+        others = (_under_views(y) for y in x.inputs if y not in self)
+        return any(isinstance(y.op, Reduce) and y.inputs[0] in self for y in others)
 
     def _keeps_pairs(self, x: Node, first: Node) -> bool:
         if isinstance(x.op, Reduce):  # As over the coordinates of two points.
             return _is_sum(x) and x.nominal_size >= GROWTH * self._sources[first]
-        return _is_light(x) and x.dtype in ("float32", "bool")
+        return _is_light(x) and x.dtype in _TYPES
 
     def _store(self, needed: list[Node]) -> None:
         """With the pairs that they come from by elementwise work, which would gain nothing."""
@@ -144,6 +154,10 @@ def _makes_pairs(x: Node) -> bool:
     return is_product(x) and is_shallow and not has_few_rows(x) and (has_grown or not has_weights)
 
 
+def _under_views(x: Node) -> Node:
+    return _under_views(x.inputs[0]) if isinstance(x.op, View | Reshape) else x
+
+
 def _is_light(x: Node) -> bool:
     if isinstance(x.op, Reshape):
         return _long_dims(x, extents=True) == _long_dims(x.inputs[0], extents=True)
@@ -151,7 +165,7 @@ def _is_light(x: Node) -> bool:
 
 
 def _is_sum(x: Node) -> bool:
-    is_plain = isinstance(x.op, Reduce) and x.op.reducer != "prod" and x.dtype == "float32"
+    is_plain = isinstance(x.op, Reduce) and x.op.reducer != "prod" and x.dtype in _TYPES
     return is_plain or is_product(x)
 
 

@@ -6,18 +6,16 @@ from metasched.sizes import Extent
 
 from . import tensors
 from .constraints import can_equal, require_at_most
+from .hoisting import Round, do_afterwards, do_ahead, stand_in
 from .nodes import (
     Body,
-    Input,
     Node,
-    Reshape,
     Scan,
     Take,
     Unsupported,
     in_order,
     is_fixed,
     node,
-    rewrite,
 )
 
 MOST_UNROLLED = 256
@@ -55,32 +53,40 @@ def scan(
     """
     require_at_most(1, count)
     states = [tensors.with_rank(x, max(1, x.rank)) for x in firsts]
-    stacks = [tensors.conformed(x, (count, *x.shape[1:])) for x in stacks]
-    held = [_input(f"state {n}", x) for n, x in enumerate(states)]
-    given = [_input(f"row {n}", tensors.along(x, 0, slice(1))) for n, x in enumerate(stacks)]
+    one = Round(states, [stand_in(f"state {n}", x) for n, x in enumerate(states)], [], [], [], [])
+    given = [one.give(tensors.conformed(x, (count, *x.shape[1:]))) for x in stacks]
     following, rows = step(
-        [tensors.reshape(x, first.shape) for x, first in zip(held, firsts, strict=True)],
+        [tensors.reshape(x, first.shape) for x, first in zip(one.held, firsts, strict=True)],
         [tensors.reshape(x, x.shape[1:]) for x in given],
     )
-    following = [_as_state(*pair) for pair in zip(following, held, strict=True)]
-    rows = [tensors.reshape(x, (1, *x.shape)) for x in rows]
     if not states or any(x.size == 0 for x in (*states, *stacks, *rows)):
         raise Unsupported("a loop with no state, or with an empty tensor, is not supported")
-    outputs = _with_lookups_as_rows([*following, *rows], held, given, stacks)
-    outputs, others = _closed(outputs, {*held, *given})
-    inputs = *held, *given, *others.values()
-    body = Body(inputs, tuple(outputs[: len(held)]), tuple(outputs[len(held) :]), len(given))
-    shapes = [*((count, *x.shape[1:]) for x in rows), *(x.shape for x in states)]
-    results = [
-        node(Scan(body, count, n, ranks), [*states, *stacks, *others], shape, x.dtype)
+    one.following = [_as_state(*pair) for pair in zip(following, one.held, strict=True)]
+    one.rows = [tensors.reshape(x, (1, *x.shape)) for x in rows]
+    do_ahead(one)
+    summed = do_afterwards(one)
+    kept = [n for n in range(len(states)) if n not in summed] or [0]
+    results = _results(one, kept, count, ranks)
+    made, lasts = results[: len(one.rows)], dict(zip(kept, results[len(one.rows) :], strict=True))
+    lasts |= {number: last(made) for number, last in summed.items()}
+    return [tensors.reshape(lasts[n], x.shape) for n, x in enumerate(firsts)], made[: len(rows)]
+
+
+def _results(one: Round, kept: Sequence[int], count: Extent, ranks: bool) -> list[Node]:
+    """Of the scan that has only these of the states, and only the stacks that it still reads."""
+    firsts, held, following = (
+        [side[n] for n in kept] for side in (one.firsts, one.held, one.following)
+    )
+    outputs, others = _closed([*following, *one.rows], {*held, *one.given})
+    read = set(in_order(outputs))
+    stacks = {row: stack for row, stack in zip(one.given, one.stacks, strict=True) if row in read}
+    inputs = *held, *stacks, *others.values()
+    body = Body(inputs, tuple(outputs[: len(held)]), tuple(outputs[len(held) :]), len(stacks))
+    shapes = [*((count, *x.shape[1:]) for x in one.rows), *(x.shape for x in held)]
+    return [
+        node(Scan(body, count, n, ranks), [*firsts, *stacks.values(), *others], shape, x.dtype)
         for n, (x, shape) in enumerate(zip(body.outputs, shapes, strict=True))
     ]
-    lasts = map(tensors.reshape, results[len(rows) :], (x.shape for x in firsts))
-    return list(lasts), results[: len(rows)]
-
-
-def _input(name: str, like: Node) -> Node:
-    return node(Input(f"\0{name}", like.is_parameter), [], like.shape, like.dtype)
 
 
 def _as_state(x: Node, state: Node) -> Node:
@@ -91,35 +97,12 @@ def _as_state(x: Node, state: Node) -> Node:
     return tensors.conformed(x, state.shape)
 
 
-def _with_lookups_as_rows(
-    outputs: Nodes, held: Nodes, given: list[Node], stacks: list[Node]
-) -> list[Node]:
-    """`table[row]` is looked up for all rounds ahead, and added to `given` and `stacks`."""
-
-    def rule(old: Node, inputs: list[Node]) -> Node:
-        if isinstance(old.op, Take) and (row := _bare(inputs[1])) in given and row.size == 1:
-            table, stack = inputs[0], stacks[given.index(row)]
-            if {*held, *given}.isdisjoint(in_order([table])):
-                axis, at = old.op.axis, tensors.reshape(stack, stack.shape[:1])
-                found = tensors.take(table, at, axis, old.op.user, wraps=old.op.wraps)
-                stacks.append(tensors.move_axis(found, axis, 0))
-                given.append(_input(f"row {len(given)}", tensors.along(stacks[-1], 0, slice(1))))
-                return tensors.reshape(given[-1], old.shape)
-        return node(old.op, inputs, old.shape, old.dtype)
-
-    return rewrite(outputs, rule)
-
-
-def _bare(x: Node) -> Node:
-    return x.inputs[0] if isinstance(x.op, Reshape) else x
-
-
 def _closed(outputs: Nodes, moving: set[Node]) -> tuple[list[Node], dict[Node, Node]]:
     """The outputs as a graph of their own, and the input in it for each node from outside."""
     new, others = {x: x for x in moving}, dict[Node, Node]()
 
     def inside(x: Node) -> Node:
-        return new.get(x) or others.setdefault(x, _input(f"other {len(others)}", x))
+        return new.get(x) or others.setdefault(x, stand_in(f"other {len(others)}", x))
 
     for x in in_order(outputs):
         if not new.keys().isdisjoint(x.inputs):

@@ -6,6 +6,7 @@ That leaves each operation next to the one that it can be fused with, and each t
 one that cancels it. It is how a whole network comes to be channels-last.
 """
 
+import math
 from collections.abc import Sequence
 
 from ..graph import tensors
@@ -47,6 +48,8 @@ def _sunk(op: Op, inputs: Sequence[Node], shape: Shape, dtype: str) -> Node:
             return tensors.broadcast(_sunk(op, small, least, dtype), shape)
         case MatMul() if shared := _by_shared_heads(*inputs):
             return tensors.reshape(shared, shape)
+        case MatMul() if parted := _by_merged_batches(node(op, inputs, shape, dtype)):
+            return tensors.reshape(parted, shape)
         case Concat() if is_appending(cache := node(op, inputs, shape, dtype)):
             return cache
     lead, moved = _lead(op, inputs, shape), None
@@ -57,18 +60,27 @@ def _sunk(op: Op, inputs: Sequence[Node], shape: Shape, dtype: str) -> Node:
     return moved or node(op, inputs, shape, dtype)
 
 
+def _by_merged_batches(product: Node) -> Node | None:
+    """With the batch dimensions in which one of its operands is computed."""
+    for x in product.inputs:
+        merged = x.inputs[0] if isinstance(x.op, Transpose) else x
+        source = merged.inputs[0] if merged.op == Reshape() else merged
+        if source.inputs and source.shape[-2:] == merged.shape[-2:] and source.rank > 3:
+            return _with_batches_apart(product, (*source.shape[:-2], *product.shape[-2:]))
+    return None
+
+
 def _with_batches_apart(product: Node, shape: Shape) -> Node | None:
     """PyTorch merges a matmul's batch dimensions, and parts them again afterwards."""
     is_batched = isinstance(product.op, MatMul) and product.rank == 3 < len(shape)
-    if not is_batched or shape[-2:] != product.shape[-2:]:
+    if not is_batched or shape[-2:] != product.shape[-2:] or math.prod(shape) != product.size:
         return None
     for x in product.inputs:
         source = x.inputs[0] if isinstance(x.op, Transpose) else x
         if x.shape[0] != product.shape[0] or (source.inputs and source.op != Reshape()):
             return None
-    return tensors.matmul(
-        *(tensors.reshape(x, (*shape[:-2], *x.shape[1:])) for x in product.inputs)
-    )
+    operands = [tensors.reshape(x, (*shape[:-2], *x.shape[1:])) for x in product.inputs]
+    return node(MatMul(), operands, shape, product.dtype)
 
 
 def _by_shared_heads(left: Node, right: Node) -> Node | None:

@@ -9,7 +9,7 @@ import numpy as np
 from metasched.sizes import Extent
 
 from ...graph import tensors
-from ...graph.nodes import Map, Node, constant
+from ...graph.nodes import Map, Node, Unsupported, constant
 from ...graph.pairs import could_be_pairs
 from ...graph.symbolic import grid, iota, sizes
 from ...graph.tensors import along, apply, cast, reshape, take
@@ -25,8 +25,12 @@ def gather(x: Node, indices: Node, *, axis: int = 0, label: str) -> Node:
 @converts("GatherElements")
 def gather_elements(x: Node, indices: Node, *, axis: int = 0, label: str) -> Node:
     axis = range(x.rank)[axis]
-    if indices.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) and could_be_pairs(x):
+    is_whole = indices.shape == (*x.shape[:axis], *indices.shape[axis:][:1], *x.shape[axis + 1 :])
+    if is_whole and indices.shape[axis] == 1 and could_be_pairs(x):
         return _picked(x, flat_index([x.shape[axis]], [indices], label), axis)
+    distinct = tensors.compact(indices)
+    if is_whole and distinct.size == distinct.shape[axis] == indices.shape[axis]:
+        return take(x, reshape(distinct, (distinct.size,)), axis, label)
     places = grid(indices.shape)
     places[axis] = indices
     return look_up(x, places, label)
@@ -59,13 +63,17 @@ def look_up(x: Node, indices: Sequence[Node], label: str) -> Node:
     return take(reshape(x, (-1, *x.shape[len(indices) :])), flat, 0, label)
 
 
-def flat_index(shape: Sequence[Extent], indices: Sequence[Node], label: str) -> Node:
-    """As `numpy.ravel_multi_index`, but negative indices count from the end."""
+def flat_index(
+    shape: Sequence[Extent], indices: Sequence[Node], label: str, *, wraps: bool = True
+) -> Node:
+    """As `numpy.ravel_multi_index`. With `wraps`, negative indices count from the end."""
     fixed, terms = np.zeros((), "int64"), []
     for dim, index in enumerate(indices):
         offsets = iota((shape[dim],), step=math.prod(shape[dim + 1 :]))
         if offsets.value is None or index.value is None:
-            terms.append(take(offsets, index, 0, label))  # This checks its range.
+            terms.append(take(offsets, index, 0, label, wraps=wraps))  # This checks its range.
+        elif not wraps and (index.value < 0).any():
+            raise Unsupported("it has a negative index")
         else:
             fixed = fixed + offsets.value[index.value]
     return functools.reduce(functools.partial(apply, "add"), terms, constant(fixed))

@@ -38,7 +38,7 @@ def top_k(
     if nominal(count) > _MOST_ROUNDS and nominal(length) > _SHORT_ROW:
         raise Unsupported(f"it takes over {_MOST_ROUNDS} elements of long rows")
     require_at_most(count, length)
-    keys = _keys(reshape(rows, (-1, length)))
+    keys = ordered_keys(reshape(rows, (-1, length)))
     keys = keys if largest else apply("bitwise_xor", keys, -1)
     places = _best_places(keys, count) if count != 0 else along(keys, 0, slice(0))
     indices = cast(move_axis(reshape(places, (count, *rows.shape[:-1])), 0, axis), "int64")
@@ -63,7 +63,7 @@ def _best_places(keys: Node, count: Extent) -> Node:
     return scan(next_best, count, firsts, ranks=True)[1][0]
 
 
-def _keys(x: Node) -> Node:
+def ordered_keys(x: Node) -> Node:
     """Signed integers that are in the order of its elements."""
     x = widened(x)
     dtype = "int64" if np.dtype(x.dtype).itemsize == 8 or x.dtype == "uint32" else "int32"

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from ...graph.constraints import require_at_most
 from ...graph.nodes import Node, Reducer
+from ...graph.pairs import could_be_pairs
 from ...graph.symbolic import iota
 from ...graph.tensors import apply, cast, mean, reduce, widened
+from .ranking import ordered_keys
 from .reshaping import squeeze
 from .table import CONVERTERS, Ints, ints
 
@@ -24,11 +24,11 @@ def _sum_of_squares(x: Node, axes: Sequence[int]) -> Node:
 
 
 def _log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
-    wide = x if x.is_float else cast(x, "float64")
-    # The peak stays finite, since inf - inf is NaN.
-    peak = apply("min", float(np.finfo(wide.dtype).max), reduce("peak", wide, axes))
-    total = reduce("sum", apply("exp", apply("sub", wide, peak)), axes)
-    return apply("add", apply("log", total), peak)
+    """In the form of a softmax, which can be taken in one pass. An infinite peak decides alone."""
+    x = x if x.is_float else cast(x, "float64")
+    peak = reduce("peak", x, axes)
+    total = reduce("sum", apply("exp", apply("sub", x, peak)), axes)
+    return apply("where", apply("isinf", peak), peak, apply("add", apply("log", total), peak))
 
 
 def _convert(
@@ -64,11 +64,23 @@ def _position(
     extent = x.shape[axis]
     require_at_most(1, extent)
     positions = iota((extent, *[1] * (x.rank - 1 - axis % x.rank)), dtype="int32")
-    is_hit = apply("equal", x, reduce(reducer, x, [axis]))
-    is_hit = apply("or", is_hit, apply("isnan", x)) if x.is_float else is_hit
-    hits = apply("where", is_hit, positions, 0 if select_last_index else extent - 1)
-    found = cast(reduce("max" if select_last_index else "min", hits, [axis]), "int64")
+    if could_be_pairs(x) and not select_last_index:
+        found = _in_one_pass(reducer, x, positions, axis)
+    else:
+        is_hit = apply("equal", x, reduce(reducer, x, [axis]))
+        is_hit = apply("or", is_hit, apply("isnan", x)) if x.is_float else is_hit
+        hits = apply("where", is_hit, positions, 0 if select_last_index else extent - 1)
+        found = cast(reduce("max" if select_last_index else "min", hits, [axis]), "int64")
     return found if keepdims else squeeze(found, [axis])
+
+
+def _in_one_pass(reducer: Reducer, x: Node, positions: Node, axis: int) -> Node:
+    """The least of integers that hold a float32's rank and then its position. So `x` is read once."""
+    keys = apply("bitwise_xor", ordered_keys(x if reducer == "max" else apply("mul", x, -1)), -1)
+    both = apply(
+        "bitwise_or", apply("shift_left", cast(keys, "int64"), 32), cast(positions, "int64")
+    )
+    return apply("bitwise_and", reduce("min", both, [axis]), 2**31 - 1)
 
 
 CONVERTERS |= {name: functools.partial(_convert, how) for name, how in _REDUCTIONS.items()}

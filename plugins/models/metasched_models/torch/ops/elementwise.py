@@ -18,6 +18,7 @@ from .checking import after, refusing
 from .table import Operand, arithmetic_type, compact, converts, operand, typed
 
 _SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp log log1p sin sinh sqrt tan tanh"
+_MOST_HALF_POWER = 4
 _UNROLLED_POWERS = range(-4, 13)
 """Beyond these, the products round too much, or overflow before they are inverted."""
 
@@ -171,6 +172,10 @@ def power(x: Operand, exponent: Operand, *, dtype: str) -> Any:
         if exponent and exponent in _UNROLLED_POWERS and base.is_float:
             product = _raised(base, int(abs(exponent)))
             return product if exponent > 0 else div(1, product)
+        if abs(exponent) - 0.5 in range(1, _MOST_HALF_POWER) and base.dtype == "float32":
+            size = where(apply("equal", base, -math.inf), math.inf, base)
+            root = apply("abs", apply("sqrt", size))  # As in the inverse cube of a distance.
+            return _raised(root if exponent > 0 else div(1, root), int(2 * abs(exponent)))
     raising = partial(apply, "pow") if base.is_float else _integer_power
     return on_compact(raising, base, operand(exponent, dtype))
 

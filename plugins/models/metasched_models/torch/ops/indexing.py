@@ -6,7 +6,17 @@ from typing import Any
 from metasched.sizes import Extent
 
 from ...graph.nodes import Node, Unsupported, nominal
-from ...graph.tensors import apply, cast, reduce, reshape, take, transpose, with_rank
+from ...graph.tensors import (
+    apply,
+    broadcast,
+    cast,
+    compact,
+    reduce,
+    reshape,
+    take,
+    transpose,
+    with_rank,
+)
 from ...onnx.ops.indexing import gather_elements, look_up
 from .elementwise import compare
 from .table import Operand, converts, filled, typed
@@ -16,7 +26,8 @@ _MOST_BORDERS = 1024
 
 def from_the_start(indices: Node, extent: Extent) -> Node:
     """A negative one is put out of range."""
-    return apply("where", apply("less", indices, 0), extent, indices)
+    distinct = compact(indices)
+    return broadcast(apply("where", apply("less", distinct, 0), extent, distinct), indices.shape)
 
 
 def _rows(x: Node, indices: Node, axis: int, label: str) -> Node:

@@ -70,11 +70,14 @@ def write_strided(x: Node, source: Node, *layout: Any, label: str) -> Node:
     return _write_flat(x, strided_places(*layout), source, label)
 
 
-def put_rows(x: Node, dim: int, at: Node, rows: Node, accumulates: bool, label: str) -> Node:
+def put_rows(
+    x: Node, dim: int, at: Node, rows: Node, accumulates: bool, label: str, *, wraps: bool = True
+) -> Node:
     """Along `dim`, at a vector of indices."""
     if rows.size == 0:
         return x
-    places = flat_index([x.shape[dim]], [reshape(at, replaced([1] * x.rank, dim, at.size))], label)
+    at = reshape(at, replaced([1] * x.rank, dim, at.size))
+    places = flat_index([x.shape[dim]], [at], label, wraps=wraps)
     rows = typed(rows, x.dtype)
     if accumulates:
         return scattered(operand(x, x.dtype), places, operand(rows, x.dtype), dim, "add")
@@ -123,8 +126,7 @@ def _index_rows(
     dim %= whole.rank
     rows = reshape(rows, replaced(whole.shape, dim, at.size))
     rows = rows if alpha == 1 else apply("mul", operand(rows, x.dtype), operand(alpha, x.dtype))
-    at = from_the_start(at, whole.shape[dim])
-    return reshape(put_rows(whole, dim, at, rows, accumulates, label), x.shape)
+    return reshape(put_rows(whole, dim, at, rows, accumulates, label, wraps=False), x.shape)
 
 
 converts("index_copy")(partial(_index_rows, False))
@@ -181,7 +183,7 @@ def scatter(
     if source.size != 1:
         source = sliced(source, [slice(n) for n in at.shape])
     old, new = (operand(each, x.dtype) for each in (whole, broadcast(source, at.shape)))
-    at = broadcast(from_the_start(compact(at), whole.shape[dim]), at.shape)
+    at = from_the_start(at, whole.shape[dim])
     how = _REDUCTIONS[reduce]
     return reshape(scatter_elements(old, at, new, axis=dim, reduction=how, label=label), x.shape)
 
