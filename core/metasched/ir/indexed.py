@@ -110,6 +110,12 @@ class Segments:
     rows: tirx.For
     """Its body is the update, and its range depends on the first axis alone."""
 
+    @property
+    def length(self) -> Any:
+        """How many rows there are in all."""
+        loads = find(self.rows.body.value, ir.TensorLoad)
+        return next(x.source.shape[0] for x in loads if x.indices[0].same_as(self.rows.loop_var))
+
     @classmethod
     def of(cls, block: s_tir.SBlock) -> "Segments | None":
         """None for any other block."""
@@ -124,7 +130,9 @@ class Segments:
         own = [x.indices for x in find(parts, ir.TensorLoad) if x.source.same_as(first.buffer)]
         is_local = all(same(indices, index) for indices in (first.indices, rows.body.indices, *own))
         is_by_rows = set(index[1:]).isdisjoint(find([rows.min, rows.extent], ir.Var))
-        return cls(tuple(block.iter_vars), first, rows) if is_local and is_by_rows else None
+        has_terms = any(rows.loop_var.same_as(x.indices[0]) for x in find(rows.body, ir.TensorLoad))
+        is_whole = is_local and is_by_rows and has_terms
+        return cls(tuple(block.iter_vars), first, rows) if is_whole else None
 
 
 def _is_inside(place: Any, extent: Any) -> Any:

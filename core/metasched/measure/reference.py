@@ -204,10 +204,11 @@ def _is_chaotic(
 ) -> bool:
     """As an RNN is with large weights. Then two right kernels soon have nothing in common."""
     most = min(_CHAOS * Tolerance.of(workload).relative, 0.1)
-    return any(
-        slack.max(initial=0) > most * np.abs(values[position].astype("f8")).max(initial=0)
-        for position, slack in _sensitivity(workload, values, rng, run).items()
-    )
+    for position, slack in _sensitivity(workload, values, rng, run).items():
+        size = np.nan_to_num(np.abs(values[position].astype("f8")), nan=0, posinf=0)
+        if size.size and (slack > most * (size + np.median(size))).any():
+            return True
+    return False
 
 
 def _require_defined_outputs(

@@ -78,9 +78,19 @@ static int take_tensor(const TVMFFIAny *value, const Argument *type, const int64
   return !count || !is_strided;
 }
 
+/* How many of the first 64-bit indices are surely in range. It tests two at once, with no branch. */
+static int64_t pass_over(const int64_t *indices, int64_t count, uint64_t floor, uint64_t last) {
+  typedef uint64_t Pair __attribute__((vector_size(16), aligned(8), may_alias));
+  const Pair *pairs = (const Pair *)indices, low = {floor, floor}, high = {last, last};
+  Pair signs = {0, 0};
+  for (int64_t i = 0; i < count / 4 * 2; i += 2)
+    signs |= ((pairs[i] - low) | (high - pairs[i])) | ((pairs[i + 1] - low) | (high - pairs[i + 1]));
+  return (signs[0] | signs[1]) >> 63 ? 0 : count / 4 * 4;
+}
+
 static int check(const Bound *bound, const void *indices, const int64_t *values) {
-  const int64_t floor = values[bound->floor], limit = values[bound->limit];
-  for (int64_t i = 0; i < values[bound->count]; i++) {
+  const int64_t floor = values[bound->floor], limit = values[bound->limit], count = values[bound->count];
+  for (int64_t i = bound->bits == 64 ? pass_over(indices, count, floor, limit - 1) : 0; i < count; i++) {
     int64_t index = bound->bits == 64 ? ((const int64_t *)indices)[i] : ((const int32_t *)indices)[i];
     if (floor <= index && index < limit) continue;
     char reason[512];

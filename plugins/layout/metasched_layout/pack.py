@@ -50,6 +50,8 @@ class PackOperands(Rule):
             dim = read.dim_of(plan.vector_axis)
             if dim is None or read.shape[dim] % tile or not _is_read_one_way(sch, info, read, plan):
                 continue
+            if read.is_gather and not sch.is_constant(read.buffer):
+                continue  # The copy would hold all that might be looked up.
             where = sch.sample(f"operand{position}", _places(sch, block, info, read, plan, tile))
             if where == "in place":
                 continue

@@ -21,6 +21,7 @@ from .passes.caches import (
 )
 from .passes.folding import fold_scales
 from .passes.pairwise import with_pairs_only_summed
+from .passes.prefixes import with_prefix_scans_as_loops
 from .passes.sinking import sink_views
 from .passes.windows import with_pads_shared, with_planes_kept
 from .shapes import dimension_names, flags_that_fix, with_extents
@@ -124,7 +125,8 @@ def _optimised(
     try:
         outputs = outputs | _updates(source, inputs, outputs)
         outputs, others = with_growing_axes_first(outputs, list(rounded.values()), caches)
-        nodes = sink_views(scale_queries_only([*outputs.values(), *others]))
+        nodes = with_prefix_scans_as_loops([*outputs.values(), *others])
+        nodes = sink_views(scale_queries_only(nodes))
         if (planar := with_planes_kept(nodes)) != nodes:
             nodes = sink_views(planar)
         nodes = with_pairs_only_summed(with_pads_shared(nodes))

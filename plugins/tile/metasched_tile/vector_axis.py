@@ -8,7 +8,7 @@ _WORTH_PACKING = 4  # Uses of each element.
 _SCALAR_MOVE = 24  # Multiply-adds that one vector unit does while an element is moved on its own.
 _TURNED_MOVE = 10  # The same, where squares of 32-bit elements are turned over in registers.
 _STRIDED_LOADS = 0.25
-_SHORT_SUM = 128
+_SHORT_SUM, _TINY_SUM = 128, 32
 
 
 def vector_axes(
@@ -32,7 +32,8 @@ def vector_axes(
             speed *= (serves and not info.axes[axis].is_open) * terms / (terms + _SCALAR_MOVE)
         if speed:
             found[axis] = speed
-    return found if any(info.write.stride(axis) == 1 for axis in found) else {}
+    is_looked_up = any(read.is_gather for read in info.reads)  # As an expert's weights are.
+    return found if is_looked_up or any(info.write.stride(axis) == 1 for axis in found) else {}
 
 
 def most_vectors(info: BlockInfo, axis: int) -> int:
@@ -59,7 +60,8 @@ def _reading(sch: Schedule, info: BlockInfo, read: Access, axis: int) -> float:
         return 1.0
     reuse = info.reuse(read)
     # As in the scores of one query with a cache: turning rows over beats folding each one's lanes.
-    has_short_rows = is_packable and info.axes[axis].is_open and _is_short_product(info)
+    is_many = info.axes[axis].is_open or (_terms(info) <= _TINY_SUM <= info.axes[axis].extent)
+    has_short_rows = is_packable and is_many and _is_short_product(info)
     if reuse < _WORTH_PACKING and not has_short_rows:
         return 0.0
     if is_packable:

@@ -150,8 +150,9 @@ def _makes_pairs(x: Node) -> bool:
         return has_grown
     is_shallow = is_cheap(x.nominal_size, nominal(x.inputs[0].shape[-1]))
     has_grown |= is_worth_repeating(x.nominal_size, source)
+    is_wide = not has_few_rows(x) and x.shape[-1] != 1
     has_weights = any(operand.is_parameter for operand in x.inputs)
-    return is_product(x) and is_shallow and not has_few_rows(x) and (has_grown or not has_weights)
+    return is_product(x) and is_shallow and is_wide and (has_grown or not has_weights)
 
 
 def _under_views(x: Node) -> Node:

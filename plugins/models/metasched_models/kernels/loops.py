@@ -5,11 +5,11 @@ a stage of its own only where it reduces, or where its expression would be evalu
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from tvm import te, tirx
 
 from metasched import Workload
@@ -47,29 +47,25 @@ from ..graph.nodes import (
 from ..passes import quantised
 from ..passes.ties import PANEL, Panels, Storage, is_in_panels
 from . import fusion, scalars
-from .bands import Band, band_of
 from .elements import Element, Index, Stored, Variables, as_tensor, stored
+from .formulas import formulas_in, literal
 from .fusion import Fusion, fuse, is_free, joined
 from .sums import reduction
 
 _LARGEST_EXPRESSION = 96
 _OVERLAP = 1.5
 """Slices that together are this many times their source are a stencil's windows."""
-_ARITHMETIC = tuple(map(Map, ("add", "sub", "mul", "div", "mod", "remainder")))
 _OWN_STAGE = Heavy | Reduce | Scatter | Segments | Scan
-_SUMMING = MatMul | Conv | Scan
 
 
 def to_workload(kernel: Fusion, name: str, storage: Storage) -> tuple[Workload, dict[str, Size]]:
     """The workload, and what each of its open sizes stands for."""
-    sizes, literals = Variables(), _literals(kernel)
+    sizes, formulas = Variables(), formulas_in(kernel)
     loaded: dict[Node, te.Tensor] = {}
 
     def load(operand: Node) -> Element:
-        if isinstance(band := literals.get(operand), Band):
-            return lambda index: band.at(index, operand.dtype)
-        if operand in literals:
-            return _everywhere(_literal(literals[operand], operand.dtype))
+        if operand in formulas:
+            return functools.partial(formulas[operand].at, dtype=operand.dtype)
         return _load(operand, loaded, sizes, storage.get(operand))
 
     elements = _elements(kernel, load, sizes, storage)
@@ -147,13 +143,13 @@ def _at_row(stack: Element, number: Any) -> Element:
 
 def structure_of(kernel: Fusion, storage: Storage) -> tuple[object, list[Node]]:
     """All that its workload depends on, and the nodes that are the workload's inputs."""
-    members, literals = kernel.members[::-1], _literals(kernel)
+    members, formulas = kernel.members[::-1], formulas_in(kernel)
     outside = dict.fromkeys(x for member in members for x in member.inputs if x not in members)
     numbers = {x: n for n, x in enumerate((*outside, *members))}
 
     def operand(x: Node) -> object:
         panels = storage.get(x)
-        kind = repr(literals.get(x)), x.value is None, panels and panels.is_table
+        kind = repr(formulas.get(x)), x.value is None, panels and panels.is_table
         return x.shape, x.dtype, kind, x.op == Map("exp")  # `sums` asks for that.
 
     def member(x: Node) -> object:
@@ -164,27 +160,7 @@ def structure_of(kernel: Fusion, storage: Storage) -> tuple[object, list[Node]]:
     stages = sorted(map(numbers.__getitem__, _stages(kernel)))
     results = tuple(map(numbers.__getitem__, kernel.results))
     structure = *map(operand, outside), *map(member, members), *stages, bool(kernel.parts), results
-    return structure, [x for x in outside if x not in literals]
-
-
-def _literals(kernel: Fusion) -> dict[Node, Any]:
-    members = set(kernel.members)
-    # As literals, these would make each layer a task of its own, and TVM would fold the zeros.
-    parameters = {*quantised.parameters(members), *_zeros_in_arithmetic(members)}
-    operands = (x for member in members for x in member.inputs if x not in parameters)
-    masks = (x for member in members if isinstance(member.op, Map) for x in member.inputs)
-    bands = {x: band for x in masks if kernel.parts and (band := band_of(x))}
-    return bands | {x: x.value.item() for x in operands if x.value is not None and x.size == 1}
-
-
-def _zeros_in_arithmetic(members: set[Node]) -> set[Node]:
-    users = (x for x in members if x.op in _ARITHMETIC or isinstance(x.op, _SUMMING))
-    scalar = (x for user in users for x in user.inputs if x.size == 1)
-    return {x for x in scalar if x.value is not None and not x.value.any()}
-
-
-def _everywhere(literal: Any) -> Element:
-    return lambda index: literal
+    return structure, [x for x in outside if x not in formulas]
 
 
 def _load(
@@ -278,13 +254,13 @@ def _element(
             return _dequantised(node.op, node, *operands)
         case Concat(axis):
             return _joined(operands, [sizes.extent(x.shape[axis]) for x in node.inputs], axis)
-        case Take(axis):
-            return _taken(x, operands[1], axis, sizes.extent(source[axis]), node.inputs[1].rank)
+        case Take(axis) as lookup:
+            return _taken(lookup, x, operands[1], sizes.extent(source[axis]), node.inputs[1].rank)
         case Scatter(axis, function):
             old, places, terms = _tensors(node, operands, sizes)
             return Stored(scatter(old, places, terms, axis, _combining(function, node.dtype)))
         case Segments(reducer):
-            first = _literal(identity(reducer, node.dtype), node.dtype)
+            first = literal(identity(reducer, node.dtype), node.dtype)
             combine = _combining({"sum": "add", "prod": "mul"}.get(reducer, reducer), node.dtype)
             terms, starts, ends = _tensors(node, operands, sizes)
             return Stored(reduce_segments(terms, starts, ends, combine, first))
@@ -378,7 +354,7 @@ def _padded(pad: Pad, x: Element, source: Shape, node: Node, sizes: Variables) -
                 inside.append(i < start + (sizes.extent(source[dim]) - 1) * stride + 1)
             inside += [(i - start) % stride == 0] * (stride > 1)
             at.append((i - start) // stride)
-        filler = _literal(pad.value, node.dtype)
+        filler = literal(pad.value, node.dtype)
         return tirx.if_then_else(tirx.all(*inside), x(at), filler) if inside else x(at)
 
     return element
@@ -416,11 +392,13 @@ def _joined(parts: list[Element], extents: list[Any], axis: int) -> Element:
     )
 
 
-def _taken(x: Element, indices: Element, axis: int, extent: Any, rank: int) -> Element:
+def _taken(op: Take, x: Element, indices: Element, extent: Any, rank: int) -> Element:
+    axis = op.axis
+
     def element(index: Index) -> Any:
         given = indices(index[axis : axis + rank]).astype("int32")
         # The model refuses an index that is out of range. Even so, no kernel should read there.
-        wrapped = tirx.Select(given < 0, given + extent, given)
+        wrapped = tirx.Select(given < 0, given + extent, given) if op.wraps else given
         return x([*index[:axis], tirx.max(tirx.min(wrapped, extent - 1), 0), *index[axis + rank :]])
 
     return element
@@ -445,10 +423,3 @@ def _taps(op: Conv | Pool, index: Index, k: Index) -> list[Any]:
 def _product(node: Node, a: Any, b: Any) -> Any:
     dtype = scalars.arithmetic_type(node.dtype)
     return tirx.Mul(scalars.converted(a, dtype), scalars.converted(b, dtype))
-
-
-def _literal(value: float, dtype: str) -> Any:
-    kind = np.dtype(dtype).kind
-    return tirx.const(
-        bool(value) if kind == "b" else int(value) if kind in "iu" else float(value), dtype
-    )

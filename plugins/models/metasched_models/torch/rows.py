@@ -147,7 +147,7 @@ class Rows:
             if position == self.moving:
                 ends = min(self.picks), max(self.picks) + 1, abs(self.picks.step)
                 x, rounds, dim = make(aten.slice.Tensor, x, dim, *ends), dim, dim + 1
-                entry = None if isinstance(entry, slice) else ...  # noqa: PLW2901
+                entry = None if isinstance(entry, slice) else ...
             if entry is None:
                 x, dim = make(aten.unsqueeze.default, x, dim), dim + 1
             elif isinstance(entry, int):

@@ -76,7 +76,10 @@ def flat_index(
             raise Unsupported("it has a negative index")
         else:
             fixed = fixed + offsets.value[index.value]
-    return functools.reduce(functools.partial(apply, "add"), terms, constant(fixed))
+    is_idle = terms and not fixed.ndim and not fixed
+    return functools.reduce(
+        functools.partial(apply, "add"), [constant(fixed)] * (not is_idle) + terms
+    )
 
 
 @converts("OneHot")

@@ -7,9 +7,8 @@ from ...graph.symbolic import iota
 from ...graph.tensors import apply, cast, matmul, pad, reduce, reshape, scatter, take
 from .table import converts, filled, operand
 
-_TILE_ROWS = (1, 2, 4, 8, 12, 16, 24, 32, 48)
-_TILES_A_GROUP = 2
-"""With fewer, too many rows are padding."""
+_TILE_ROWS = {0: 1, 3: 4, 8: 16, 64: 32, 192: 48}
+"""By the least mean length of a run. Taller tiles are faster, and have more padding."""
 
 
 @converts("_grouped_mm transformers::grouped_mm_fallback")
@@ -21,8 +20,7 @@ def grouped_product(x: Node, weights: Node, ends: Node, *others: Any, label: str
     if (x.rank, weights.rank) != (2, 3) or any(y is not None for y in others[:1]):
         return NotImplemented
     count, groups = x.shape[0], weights.shape[0]
-    usual = nominal(count) / nominal(groups) / _TILES_A_GROUP
-    height = max(n for n in _TILE_ROWS if n == 1 or n <= usual)
+    height = max(n for least, n in _TILE_ROWS.items() if nominal(count) >= least * nominal(groups))
     tiles = (count + groups * (height - 1)) // height
 
     ends = reshape(apply("min", apply("max", cast(ends, "int32"), 0), count), (1, groups))
