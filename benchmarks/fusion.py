@@ -20,11 +20,14 @@ import torch
 import metasched
 import own_operators
 import timing
-from fusion_peers import FORMULAS, attention_peers, halide_peers, torch_peers
+from fusion_peers import attention_peers, halide_peers, torch_peers
 from metasched import testing
+from own_functions import FORMULAS
 
 MEAN, LEAST, HALIDE, ATTENTION = 2.2, 1.1, 1.0, 1.2
+TWIN = 1.1  # A function's time over that of its TE, both untuned.
 TOLERANCE = 1e-4  # Of the largest result.
+TWINS = [name for name in FORMULAS if hasattr(own_operators, name)]
 ATTENTIONS = [f"{kind}-{n}" for kind in ("attention", "causal") for n in (128, 512, 2048)]
 
 
@@ -70,7 +73,7 @@ def measure(name: str, seconds: float, folder: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    names = [*FORMULAS, *ATTENTIONS]
+    names = [*TWINS, *ATTENTIONS]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(names))
     parser.add_argument("--time", type=float, default=60, help="seconds of tuning; 0 only builds")
@@ -84,14 +87,15 @@ def main() -> None:
             peers = measure(name, options.time, folder)
             built, tuned = peers.pop("build"), peers.pop("tune")
             function = peers.pop("function", np.nan)
+            short += [f"{name} from PyTorch"] * (function > TWIN * built)
             listed = ", ".join(f"{peer} {1e3 * latency:.3g}" for peer, latency in peers.items())
             if peers.pop("Halide", np.inf) < HALIDE * tuned:
                 short.append(f"{name} against Halide")
             ratios[name] = min(peers.values()) / tuned
-            short += [name] * (ratios[name] < (LEAST if name in FORMULAS else ATTENTION))
+            short += [name] * (ratios[name] < (LEAST if name in TWINS else ATTENTION))
             times = f"{1e3 * built:.3g} | {1e3 * tuned:.3g} | {1e3 * function:.3g} | {listed}"
             print(f"| {name} | {times} | {ratios[name]:.2f} |", flush=True)
-    if own := [ratios[name] for name in FORMULAS if name in ratios]:
+    if own := [ratios[name] for name in TWINS if name in ratios]:
         print(f"Geometric mean of {len(own)}: {(mean := statistics.geometric_mean(own)):.2f}")
         short += ["the mean"] * (mean < MEAN)
     if short:

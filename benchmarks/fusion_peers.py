@@ -1,6 +1,5 @@
 """The operators of own_operators.py, as users of other tools would write them."""
 
-import math
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -15,53 +14,11 @@ import torch
 from torch.nn import functional as F
 
 from metasched_runtime import host
+from own_functions import FORMULAS, sobel
 
 Peers = list[tuple[str, Callable[[], object]]]
 
 
-def blur(x):
-    across = (x[:, :-2] + x[:, 1:-1] + x[:, 2:]) / 3
-    return (across[:-2] + across[1:-1] + across[2:]) / 3
-
-
-def harris(x):
-    def shifted(a, u, v):
-        return a[u : a.shape[0] - 2 + u, v : a.shape[1] - 2 + v]
-
-    def windowed(a):
-        return sum(shifted(a, u, v) for u in range(3) for v in range(3))
-
-    gx, gy = _sobel(partial(shifted, x)), _sobel(lambda u, v: shifted(x, v, u))
-    return _response(windowed(gx * gx), windowed(gy * gy), windowed(gx * gy))
-
-
-def _sobel(at):
-    return at(0, 2) - at(0, 0) + 2 * (at(1, 2) - at(1, 0)) + at(2, 2) - at(2, 0)
-
-
-def _response(xx, yy, xy):
-    return xx * yy - xy * xy - 0.04 * (xx + yy) * (xx + yy)
-
-
-def causal_attention(q, k, v):
-    scores = q @ k.mT * q.shape[-1] ** -0.5
-    is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    return scores.masked_fill(~is_seen, -math.inf).softmax(-1) @ v
-
-
-def _depthwise(x, w):
-    return F.conv2d(x, w[:, None], groups=len(w))
-
-
-FORMULAS = {
-    "manhattan": lambda x, y: (x[:, None] - y).abs().sum(-1),
-    "blur": blur,
-    "harris": harris,
-    "swiglu": lambda x, gate, up: F.silu(x @ gate) * (x @ up),
-    "causal_attention": causal_attention,
-    "gaussian_sum": lambda x, y, b: (torch.exp(-((x[:, None] - y) ** 2).sum(-1)) * b).sum(-1),
-    "nchw_depthwise": _depthwise,
-}
 _LIBRARY_CALLS = {
     "manhattan": partial(torch.cdist, p=1),
     "causal_attention": lambda *x: F.scaled_dot_product_attention(
@@ -112,8 +69,8 @@ def _halide(name: str, array: np.ndarray, shape: tuple[int, ...], scheduler: str
         across = stage((image[j, i] + image[j + 1, i] + image[j + 2, i]) / 3)
         result = stage((across[j, i] + across[j, i + 1] + across[j, i + 2]) / 3)
     else:
-        gx = stage(_sobel(lambda u, v: image[j + v, i + u]))[j, i]
-        gy = stage(_sobel(lambda u, v: image[j + u, i + v]))[j, i]
+        gx = stage(sobel(lambda u, v: image[j + v, i + u]))[j, i]
+        gy = stage(sobel(lambda u, v: image[j + u, i + v]))[j, i]
         xx, yy, xy = windowed(gx * gx), windowed(gy * gy), windowed(gx * gy)
         result = stage(xx * yy - xy * xy - hl.f32(0.04) * (xx + yy) * (xx + yy))
     image.set_estimates([hl.Range(0, n) for n in array.shape[::-1]])

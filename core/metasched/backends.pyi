@@ -39,6 +39,7 @@ from .ir.ranges import sub_ranges as sub_ranges
 from .ir.staging import Lowering as Lowering
 from .ir.staging import Staged as Staged
 from .ir.staging import packed_origins as packed_origins
+from .ir.staging import partition as partition
 from .ir.staging import stage as stage
 from .link.assembly import Assembly as Assembly
 from .link.assembly import Layout as Layout

@@ -35,8 +35,12 @@ class Rewriter:
     def buffer(self, name: str, shape: Sequence[int], dtype: str) -> ir.Var:
         """A new intermediate tensor."""
         extents = [self.index(extent) for extent in shape]
-        self._buffers.append(tirx.decl_buffer(extents, dtype, name, layout=None))
-        return self._buffers[-1]
+        return self.declare(tirx.decl_buffer(extents, dtype, name, layout=None))
+
+    def declare(self, buffer: ir.Var) -> ir.Var:
+        """Take a buffer that exists already as an intermediate tensor of the function."""
+        self._buffers.append(buffer)
+        return buffer
 
     def fill(self, buffer: ir.Var, value: Callable[..., Any], name: str | None = None) -> None:
         """Add a block that sets every element of `buffer` to `value(*indices)`."""
@@ -75,7 +79,7 @@ class Rewriter:
         nests = list(root.body.seq) if isinstance(root.body, tirx.SeqStmt) else [root.body]
         place, *others = (_position(block, nests) for block in self._old)
         nests = [substitute(nest, renamed) for nest in nests] if renamed else nests
-        swapped = {place: self._nests} | {n: [] for n in others}
+        swapped = {n: self._nests * (n == place) for n in (place, *others)}
         nests = [new for n, nest in enumerate(nests) for new in swapped.get(n, [nest])]
         nests = _without_dead_stores(nests, set(self._func.params))
         used = set(find(nests, ir.Var))

@@ -85,9 +85,9 @@ class Scatter:
         place = test.b.a if isinstance(test.b, tirx.LT) else None
         if place is None or not same(test, _is_inside(place, store.buffer.shape[axis])):
             return None
-        target = [*index[:axis], place.astype(index[axis].ty), *index[axis + 1 :]]
+        target = [*index[:axis], _bare(place), *index[axis + 1 :]]
         own = [x.indices for x in find(store, ir.TensorLoad) if x.source.same_as(store.buffer)]
-        is_local = all(same(indices, target) for indices in (store.indices, *own))
+        is_local = all(same(list(map(_bare, each)), target) for each in (store.indices, *own))
         return cls(tuple(block.iter_vars), axis, place, store) if is_local else None
 
     def at(self, place: Any) -> tirx.BufferStore:
@@ -114,7 +114,9 @@ class Segments:
     def length(self) -> Any:
         """How many rows there are in all."""
         loads = find(self.rows.body.value, ir.TensorLoad)
-        return next(x.source.shape[0] for x in loads if x.indices[0].same_as(self.rows.loop_var))
+        return next(
+            x.source.shape[0] for x in loads if _bare(x.indices[0]).same_as(self.rows.loop_var)
+        )
 
     @classmethod
     def of(cls, block: s_tir.SBlock) -> "Segments | None":
@@ -130,9 +132,18 @@ class Segments:
         own = [x.indices for x in find(parts, ir.TensorLoad) if x.source.same_as(first.buffer)]
         is_local = all(same(indices, index) for indices in (first.indices, rows.body.indices, *own))
         is_by_rows = set(index[1:]).isdisjoint(find([rows.min, rows.extent], ir.Var))
-        has_terms = any(rows.loop_var.same_as(x.indices[0]) for x in find(rows.body, ir.TensorLoad))
+        has_terms = any(
+            rows.loop_var.same_as(_bare(x.indices[0])) for x in find(rows.body, ir.TensorLoad)
+        )
         is_whole = is_local and is_by_rows and has_terms
         return cls(tuple(block.iter_vars), first, rows) if is_whole else None
+
+
+def _bare(index: Any) -> Any:
+    """Without its cast, and the clamp that a workload gives every index from data."""
+    if isinstance(index, tirx.Max) and isinstance(index.a, tirx.Min) and constant(index.b) == 0:
+        return _bare(index.a.a)
+    return _bare(index.value) if isinstance(index, tirx.Cast) else index
 
 
 def _is_inside(place: Any, extent: Any) -> Any:

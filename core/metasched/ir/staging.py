@@ -75,7 +75,9 @@ def packed_origins(staged: Staged) -> list[set[int]]:
 def _initialising_early(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM initialises a reduction in its first step, and one over an open size may have none."""
     sch = s_tir.Schedule(func, error_render_level="fast")
-    for block in sch.get_child_blocks(sch.get_sblock(str(func.body.block.name_hint))):
+    blocks = list(sch.get_child_blocks(sch.get_sblock(str(func.body.block.name_hint))))
+    for block in blocks:
+        blocks += sch.get_child_blocks(block)  # As in a recurrence's step.
         node, loops = sch.get(block), sch.get_loops(block)
         reducing = [axis.iter_type == tirx.IterVar.CommReduce for axis in node.iter_vars]
         extents = [axis.dom.extent for axis in itertools.compress(node.iter_vars, reducing)]

@@ -5,7 +5,20 @@ import math
 from tvm import ir, tirx
 
 from metasched.backends import size_params
-from metasched.rules import Block, Choice, GpuTarget, Loop, Rule, Schedule, Space, divisors, find
+from metasched.rules import (
+    Block,
+    Choice,
+    GpuTarget,
+    Loop,
+    Rule,
+    Schedule,
+    Space,
+    divisors,
+    find,
+    steps_in,
+)
+
+from .serial import bind_independent_axes, has_ordered_steps
 
 _VECTOR_BYTES = 16
 _BUSY_THREADS = 256  # For each multiprocessor.
@@ -23,6 +36,11 @@ class BindThreads(Rule):
     def finish(self, sch: Schedule, block: Block) -> None:
         loops = sch.loops(block)
         if not isinstance(sch.target, GpuTarget) or any(map(is_bound, loops)):
+            return
+        if steps_in(block.node):
+            sch.decline("a recurrence runs on a single thread of a GPU, and so is slow", warn=True)
+        if has_ordered_steps(block.node):
+            bind_independent_axes(sch, block)
             return
         independent = _independent_loops(sch, block) or [
             sch.add_unit_loop(loops[0] if loops else block)

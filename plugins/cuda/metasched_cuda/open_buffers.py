@@ -8,14 +8,14 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 
 from metasched.backends import size_params, with_ends_hidden
-from metasched.rules import Reject, constant, find, substitute
+from metasched.rules import Reject, constant, find, steps_in, substitute
 
 _HUGE = 1 << 30
 
 
 def ready_to_shrink(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Its shared and local buffers will be whole tiles. The global ones become parameters."""
-    if not size_params(func):
+    if not size_params(func) and not steps_in(func.body):
         return func
     func = with_ends_hidden(_with_thread_reductions_lowered(func))
     own = [buffer for block in find(func.body, s_tir.SBlock) for buffer in block.alloc_buffers]

@@ -79,7 +79,7 @@ def torch_backend(
     )
     try:
         # Donating saved tensors gains us nothing, and would forbid `retain_graph`.
-        # With no budget, a scan saves its states alone, and not a view of its weights for each step.
+        # With no budget, a scan saves its states alone, and no view of its weights for each step.
         with settings.patch(donated_buffer=False, activation_memory_budget=0.0):
             if rolled := _rolled(graph):
                 try:

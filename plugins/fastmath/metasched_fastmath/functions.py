@@ -1,7 +1,7 @@
 """float32 functions made of arithmetic alone, so that they vectorise.
 
-The longer coefficients are minimax fits of the relative error. Every comparison is false for NaN and
-selects the computed value, which is how NaN gets through.
+The longer coefficients are minimax fits of the relative error. Every comparison is false for NaN
+and selects the computed value, which is how NaN gets through.
 """
 
 import functools

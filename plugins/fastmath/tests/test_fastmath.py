@@ -14,6 +14,8 @@ BOUND = 5e-7
 SIZE = 1 << 20
 EXACT = {
     "exp": np.exp,
+    "log": np.log,
+    "log1p": np.log1p,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -25,6 +27,8 @@ SPECIAL = [
     -np.inf,
     np.nan,
     1e-45,
+    1.0,
+    -1.0,
     88.7,
     88.8,
     -87.3,
@@ -67,7 +71,7 @@ def assert_within_bound(actual, exact):
 def test_the_error_bound_and_the_special_values(name, target, tmp_path):
     if target != "host" and testing.target().machine != "x86_64":
         pytest.skip("needs an x86-64 machine")
-    definition = elementwise(getattr(te, name))
+    definition = elementwise(getattr(tirx, name))
     assert name not in calls(testing.draw(definition))
     rng = np.random.default_rng(0)
     any_bits = rng.integers(0, 1 << 32, SIZE // 4, np.uint32).view("f")
@@ -77,7 +81,7 @@ def test_the_error_bound_and_the_special_values(name, target, tmp_path):
     x[: len(SPECIAL)] = SPECIAL
     y = load(definition, tmp_path, target)(x)
     assert_within_bound(y, EXACT[name](x.astype("f8")))
-    if name != "exp":
+    if name in ("tanh", "erf", "sigmoid"):
         assert np.nanmax(np.abs(y)) == 1
     assert np.signbit(y[1]) == np.signbit(EXACT[name](-0.0))
 
@@ -102,7 +106,7 @@ def test_a_result_that_is_rounded_later_stays_exact(tmp_path):
 
 def test_other_types_and_functions_are_left_alone():
     assert "exp" in calls(testing.draw(elementwise(te.exp, dtype="float64")))
-    assert testing.draw(elementwise(te.log)).trace().error == 0
+    assert testing.draw(elementwise(te.sin)).trace().error == 0
     assert testing.draw(elementwise(te.exp)).trace().error == BOUND
 
 

@@ -5,6 +5,9 @@ Read `rule.py` and `recurrences.py` first. They call on the others in this order
     stages     blocks as formulas
     groups     which stages belong together, and which are inlined
     streaming  taking a long reduction in chunks, with the online softmax
+    steps      a recurrence whose steps the threads share
+    layouts    turning a recurrence's state, so that its vectors are full
+    masks      which chunks a mask hides
     cuts       the axes of a tile
     tiling     the rest, which is the same for both rules:
     spans      what part of each stage a tile needs

@@ -5,7 +5,7 @@ They see the tensors outside through windows, which look like small tensors of t
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,12 +65,12 @@ class Programs:
         kept = [*(window.buffer for window in self.results), *stored]
         self.workloads = {}
         if stream.finish:
-            self.workloads["finish"] = _workload(map(self._nest, stream.finish), kept, early)
+            self.workloads["finish"] = workload_of(map(self._nest, stream.finish), kept, early)
         if stream.running:
             self.workloads |= {
-                "start": _workload(map(self._nest, stream.start), self.states),
-                "step": _workload(map(self._nest, stream.step), [*updated, *kept], early),
-                "carry": _workload(map(_filling, self.states, updated), self.states),
+                "start": workload_of(map(self._nest, stream.start), self.states),
+                "step": workload_of(map(self._nest, stream.step), [*updated, *kept], early),
+                "carry": workload_of(map(_filling, self.states, updated), self.states),
             }
 
     def _window(self, source: ir.Var, region: Region, *, is_reused: bool = False) -> Window:
@@ -165,7 +165,7 @@ def copying(window: Window) -> tuple[Workload, ir.Var]:
     """A program that copies it to a buffer of its own, and that buffer."""
     old = window.buffer
     copy = tirx.decl_buffer(old.shape, old.dtype, f"{old.name}_copy", layout=None)
-    return _workload([_filling(copy, old)], [copy]), copy
+    return workload_of([_filling(copy, old)], [copy]), copy
 
 
 def _filling(buffer: ir.Var, source: ir.Var) -> tirx.Stmt:
@@ -175,9 +175,13 @@ def _filling(buffer: ir.Var, source: ir.Var) -> tirx.Stmt:
     return loop_nest(str(buffer.name), axes, store)
 
 
-def _workload(
-    nests: Iterable[tirx.Stmt], results: Collection[ir.Var], constants: Collection[ir.Var] = ()
+def workload_of(
+    nests: Iterable[tirx.Stmt],
+    results: Collection[ir.Var],
+    constants: Collection[ir.Var] = (),
+    sizes: Mapping[str, int] | None = None,
 ) -> Workload:
+    """`sizes` has a typical value for each open size that the nests may have."""
     body = tirx.stmt_seq(*nests)
     written = {store.buffer for store in find(body, tirx.BufferStore)}
     bound = {loop.loop_var for loop in find(body, tirx.For)} | {x.var for x in find(body, tirx.Let)}
@@ -187,6 +191,7 @@ def _workload(
     params = sorted((var for var in free if var not in set(inner)), key=written.__contains__)
     root = s_tir.SBlock([], [], [], "root", body, alloc_buffers=inner)
     func = tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root))
-    workload = Workload.of(func, name="tile", trusts_indices=True)
-    pairs = zip(params, workload.arguments, strict=True)
+    workload = Workload.of(func, name="tile", sizes=sizes or (), trusts_indices=True)
+    workload = workload.for_sizes([sizes]) if sizes else workload
+    pairs = zip(workload.func.params, workload.arguments, strict=True)
     return workload.with_constants(argument.name for var, argument in pairs if var in constants)

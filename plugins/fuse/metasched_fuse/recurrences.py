@@ -2,21 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 
 from metasched.rules import (
-    Block,
     Choice,
     CpuTarget,
     Rewriter,
     Rule,
     Schedule,
-    constant,
     find,
-    steps_in,
     substitute,
 )
 
@@ -25,6 +21,7 @@ from .groups import Group
 from .sizes import tilings
 from .spans import shape_of
 from .stages import Stage, stage_of
+from .steps import Loop, compute_by_steps
 from .streaming import Running, Stream
 from .tiling import compute_by_tiles
 
@@ -49,37 +46,33 @@ class TileRecurrence(Rule):
 
     def rewrite(self, sch: Schedule) -> None:
         for block in sch.blocks() if isinstance(sch.target, CpuTarget) else ():
-            if stream := _stream(sch, block.node):
-                self._tile(sch, block, stream)
+            if loop := Loop.of(block.node):
+                rewriter = Rewriter(sch.func, block.node)
+                if stream := self._in_tiles(sch, block.label, loop):
+                    compute_by_tiles(sch, self.name, block.label, stream, rewriter)
+                else:
+                    compute_by_steps(sch, self.name, block.label, loop, rewriter)
+                sch.rewrite(rewriter.finish())
 
-    def _tile(self, sch: Schedule, block: Block, stream: Stream) -> None:
-        target, label = sch.target, block.label
+    def _in_tiles(self, sch: Schedule, label: str, loop: Loop) -> Stream | None:
+        """None if the threads are to share each step."""
+        target, stream = sch.target, _stream(sch, loop)
         assert isinstance(target, CpuTarget)
-        usual = tilings(_placed(stream, lambda _, choice: choice.default), target)
-        if usual.cost(usual.default) == math.inf:
-            sch.decline("a tile would need all of an open axis")
-            return
+        if stream is None:
+            return None
+        usual = _placed(stream, lambda _, choice: choice.default)
+        if (options := tilings(usual, target)).cost(options.default) == math.inf:
+            return None  # A tile would need all of an open axis.
+        if sch.sample(f"{label}.share", _sharing(usual, target)):
+            return None
         stream = _placed(stream, lambda n, choice: sch.sample(f"{label}.place{n}", choice))
         choice = layouts.turning(stream, target.lanes(str(stream.running[0].state.dtype)))
-        if choice and sch.sample(f"{label}.turn", choice):
-            stream = layouts.turned(stream)
-        shares = target.threads > 1 and sch.sample(f"{label}.share", _sharing(stream, target))
-        rewriter = Rewriter(sch.func, block.node)
-        compute_by_tiles(sch, self.name, label, stream, rewriter, shares_tiles=shares)
-        sch.rewrite(rewriter.finish())
+        return layouts.turned(stream) if choice and sch.sample(f"{label}.turn", choice) else stream
 
 
-def _stream(sch: Schedule, block: s_tir.SBlock) -> Stream | None:
-    """None unless it is a recurrence, whose every loop nest is a plain stage."""
-    nests = list(block.body.seq) if isinstance(block.body, tirx.SeqStmt) else []
-    loop = next(filter(_is_over_steps, nests), None)
-    if loop is None or block.iter_vars:
-        return None
-    step, at = loop.body.block, nests.index(loop)
-    time, own = step.iter_vars[0].var, set(block.alloc_buffers)
-    start, body, finish = (
-        _stages(sch, part, own, time) for part in (nests[:at], step.body.seq, nests[at + 1 :])
-    )
+def _stream(sch: Schedule, loop: Loop) -> Stream | None:
+    """None unless its every loop nest is a plain stage."""
+    start, body, finish = (_stages(sch, loop, x) for x in (loop.before, loop.step, loop.after))
     if start is None or body is None or finish is None:
         return None
     states = {first.buffer for first in start}
@@ -88,21 +81,11 @@ def _stream(sch: Schedule, block: s_tir.SBlock) -> Stream | None:
     running = [Running(x.buffer, x, y) for x in start if (y := carries.get(x.buffer))]
     if not start or len(running) < len(start) or {x.buffer for x in body[-len(start) :]} != states:
         return None
-    return Stream(finish, tuple(inner.values()), tuple(running), sch.extent(loop), time=time)
+    step, length = tuple(inner.values()), sch.extent(loop.steps)
+    return Stream(finish, step, tuple(running), length, time=loop.time)
 
 
-def _is_over_steps(nest: tirx.Stmt) -> bool:
-    if not isinstance(nest, tirx.For) or not isinstance(nest.body, s_tir.SBlockRealize):
-        return False
-    step = nest.body.block
-    return (
-        step in steps_in(nest) and constant(nest.min) == 0 and isinstance(step.body, tirx.SeqStmt)
-    )
-
-
-def _stages(
-    sch: Schedule, nests: Iterable[tirx.Stmt], own: set[ir.Var], time: ir.Var
-) -> Group | None:
+def _stages(sch: Schedule, loop: Loop, nests: Iterable[tirx.Stmt]) -> Group | None:
     found = []
     for nest in nests:
         blocks = find(nest, s_tir.SBlock)
@@ -110,16 +93,17 @@ def _stages(
         if info is None:
             return None
         store = info.node.body
-        if time.same_as(store.indices[0]) and info.axes[0].extent == 1 and not info.is_reduction:
+        if loop.time.same_as(store.indices[0]) and info.axes[0].extent == 1:
             is_plain = list(store.indices[1:]) == [axis.var for axis in info.axes[1:]]
             unit = info.axes[0].var  # In a tile, it runs along the rounds.
             value = substitute(store.value, {unit: tirx.const(0, unit.ty)})
+            is_plain &= not info.is_reduction
             stage = Stage(store.buffer, info.axes, value) if is_plain else None
         else:
             stage = stage_of(info)
         if stage is None:
             return None
-        found.append(dataclasses.replace(stage, is_result=stage.buffer not in own))
+        found.append(dataclasses.replace(stage, is_result=stage.buffer not in loop.own))
     return tuple(found)
 
 
@@ -136,7 +120,8 @@ def _placed(stream: Stream, pick: Callable[[int, Choice[str]], str]) -> Stream:
         source = stages.get(own.copied)
         if source and source.buffer not in updated:
             updated.add(source.buffer)
-            own = stages.pop(own.buffer) and source
+            del stages[own.buffer]
+            own = source
         running.append(dataclasses.replace(each, updated=own))
     return dataclasses.replace(stream, step=tuple(stages.values()), running=tuple(running))
 
@@ -145,7 +130,7 @@ def _sharing(stream: Stream, target: CpuTarget) -> Choice[bool]:
     """Whether the threads should share each step, and not each take tiles of their own."""
     rows = math.prod(getattr(cut.extent, "typical", cut.extent) for cut in stream.cuts)
     work = sum(stage.size * stage.terms * (1 + stage.operations) for stage in stream.step)
-    weights = 4 * sum(map(_shared_elements, stream.step, [stream] * len(stream.step)))
+    weights = 4 * sum(_shared_elements(stage, stream) for stage in stream.step)
     is_starved = rows < _FULL_ROWS * target.threads and weights > target.l2_bytes // 2
     pays = work > _LAUNCH_WORK and (rows < target.threads or is_starved)
     return Choice([True, False], [4, 1] if pays else [1, 8])
@@ -153,7 +138,7 @@ def _sharing(stream: Stream, target: CpuTarget) -> Choice[bool]:
 
 def _shared_elements(stage: Stage, stream: Stream) -> int:
     """Of the tensors that every tile of it reads whole, at every step."""
-    moving: Sequence[Any] = [
+    moving = [
         stream.time,
         *(stage.axes[x.dims[stage.buffer]].var for x in stream.cuts if stage.buffer in x.dims),
     ]

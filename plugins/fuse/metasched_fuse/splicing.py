@@ -62,7 +62,7 @@ def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads:
             rebinding.keep(buffer, own, rewriter)
             kept.add(buffer)
         private = [x for x in scratch if x in nest.written and x not in kept]
-        rewriter.nest(_under(own, rebinding(nest.statement), private, rewriter, threads > 1))
+        rewriter.nest(opaque(own, rebinding(nest.statement), private, rewriter, threads > 1))
 
     parts: list[list[tirx.Stmt]] = [[], [], []]
     for nest in within:
@@ -70,13 +70,13 @@ def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads:
         parts[_BEFORE if is_invariant else nest.phase].append(rebinding(nest.statement))
     if tile.chunks:
         steps = tirx.stmt_seq(*parts[_INSIDE])
-        parts[_INSIDE] = [_under([tile.chunks], steps, [], rewriter, False, _counts(programs))]
+        parts[_INSIDE] = [opaque([tile.chunks], steps, [], rewriter, False, _counts(programs))]
     used = set().union(*(nest.used for nest in within))
     body = tirx.stmt_seq(*(statement for part in parts for statement in part))
     private = [buffer for buffer in scratch if buffer in used and buffer not in kept]
     # A thread takes neighbouring tiles, which should share the most.
     ordered = sorted(tile.loops, key=lambda loop: loop.counter is programs.rows)
-    rewriter.nest(_under(ordered, body, private, rewriter, threads > 1))
+    rewriter.nest(opaque(ordered, body, private, rewriter, threads > 1))
 
 
 def _scheduled(
@@ -172,12 +172,12 @@ def _counts(programs: Programs) -> Any:
     return tirx.any(*tests.values())
 
 
-def _under(
+def opaque(
     loops: Sequence[TileLoop],
     body: tirx.Stmt,
     private: Collection[ir.Var],
     rewriter: Rewriter,
-    is_parallel: bool,
+    is_parallel: bool = False,
     predicate: Any = True,
 ) -> tirx.Stmt:
     """`body` as one block, which keeps the rules from scheduling it again."""

@@ -4,6 +4,8 @@ import math
 
 from tvm import te, tirx
 
+from metasched.rules import recurrence
+
 LOWEST = te.comm_reducer(lambda a, b: tirx.max(a, b), lambda dtype: tirx.const(-math.inf, dtype))
 
 
@@ -171,3 +173,45 @@ def centred_attention():
     total = te.compute((60,), lambda i: te.sum(squared[i, a], a), "total")
     w = te.compute(squared.shape, lambda i, j: te.tanh(squared[i, j] - total[i] / 150), "w")
     return [x, y, te.compute((60, 16), lambda i, c: te.sum(w[i, b] * y[b, c], b), "z")]
+
+
+def mean_shift(rows=131, columns=257):
+    """Two outputs, of which one reads the other."""
+    x, y, squared = _distances(rows, columns, 3)
+    near = te.compute(squared.shape, lambda i, j: te.exp(-squared[i, j] / 8), "near")
+    a, b = over(y.shape[0]), over(y.shape[0])
+    mass = te.compute(x.shape[:1], lambda i: te.sum(near[i, a], a), "mass")
+    pull = te.compute(x.shape, lambda i, c: te.sum(near[i, b] * y[b, c], b), "pull")
+    return [x, y, mass, te.compute(x.shape, lambda i, c: pull[i, c] / mass[i], "centre")]
+
+
+def rnn(steps=50, batch=4, units=32):
+    shape = size(steps), size(batch), units
+    x, w = te.placeholder(shape, name="x"), te.placeholder((units, units), name="w")
+    state, k = te.placeholder(shape, name="state"), over(units)
+    mixed = te.compute(shape, lambda t, b, h: te.sum(state[t - 1, b, k] * w[k, h], k), "mixed")
+    new = te.compute(shape, lambda t, b, h: te.tanh(mixed[t, b, h] + x[t, b, h]), "new")
+    return [x, w, te.scan(te.compute((1, *shape[1:]), lambda _, *i: x(0, *i)), new, state)]
+
+
+def second_order_filter(steps=70, channels=100):
+    shape = size(steps), size(channels)
+    x, y = te.placeholder(shape, name="x"), te.placeholder(shape, name="y")
+    new = te.compute(shape, lambda t, c: x[t, c] + y[t - 1, c] / 2 - y[t - 2, c] / 4, "new")
+    return [x, te.scan(te.compute((2, shape[1]), lambda t, c: 1.0), new, y)]
+
+
+def state_space(steps=40, channels=72, width=8):
+    """A few numbers for each channel. It gives out their sum twice over, and the last state."""
+    x, a = te.placeholder((steps, channels), name="x"), te.placeholder((channels, width), name="a")
+
+    def step(t, states):
+        (old,), k = states, over(width)
+        new = te.compute(a.shape, lambda c, n: te.sigmoid(a[c, n]) * old[c, n] + x[t, c], "new")
+        total = te.compute((1, channels), lambda _, c: te.sum(new[c, k], k), "total")
+        return [new], [
+            total,
+            te.compute((1, channels), lambda row, c: x[row, c] + total[row, c], "more"),
+        ]
+
+    return [x, a, *recurrence(steps, [a], step, lasts=[0])]

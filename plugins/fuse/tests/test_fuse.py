@@ -39,6 +39,7 @@ def largest_temporary(sch):
         (cases.nearest, ["y"]),
         (partial(cases.forces, "n", "m"), ()),
         (cases.log_sum_exp, ()),
+        (cases.mean_shift, ()),
         (partial(cases.gated_mlp, "n"), ["gate", "up", "down"]),
         (partial(cases.attention, mask="causal", shared=2), ()),
         (partial(cases.attention, mask="window", largest=cases.LOWEST), ()),
@@ -91,6 +92,12 @@ def test_chunks_are_skipped_only_under_a_mask_of_indices(mask, skips):
     sch = testing.draw(cases.attention(512, 512, mask))
     groups = [x for x in find(sch.func.body, s_tir.SBlockRealize) if find(x.block.body, tirx.For)]
     assert any(constant(group.predicate) != 1 for group in groups) == skips
+
+
+def test_several_sums_compute_their_producer_once():
+    sch = testing.draw(cases.mean_shift(2000, 2000))
+    assert sum(x.var.name == "rounded" for x in find(sch.func.body, tirx.Let)) == 1  # One exp.
+    assert largest_temporary(sch) < 100 * 2000
 
 
 def test_a_statistic_of_the_whole_image_stays_outside():

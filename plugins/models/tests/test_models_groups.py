@@ -7,9 +7,11 @@ import onnxruntime
 import pytest
 
 import metasched
+from metasched import testing
 from metasched.backends import ModelOptions
 from metasched_models.onnx.file import OnnxFile
 from metasched_models.pipeline import to_program
+from open_graphs import assert_right
 from small_models import Graph
 
 
@@ -102,3 +104,41 @@ def test_a_sum_over_all_pairs_is_fused_and_right(pairwise, sizes, tmp_path):
     feed = {argument.name: values[argument.name] for argument in model.inputs}
     (expected,) = onnxruntime.InferenceSession(path).run(None, feed)
     np.testing.assert_allclose(model(**feed), expected, atol=1e-4)
+
+
+def workloads_of(path):
+    program = to_program(OnnxFile.read(Path(path)), ModelOptions())
+    return [task.workload for task in program.tasks]
+
+
+def test_attention_that_replaces_nan_is_one_pass_at_any_length(tmp_path):
+    g = Graph()
+    q, k, v = (g.input(name, [1, 2, "length", 16]) for name in "qkv")
+    scores = g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2]))
+    weights = g.Softmax(g.Add(scores, g.input("mask", ["length", 1])), axis=-1)
+    path = g.save(tmp_path / "m.onnx", g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), v))
+    products = [x for x in workloads_of(path) if "matmul" in x.name]
+    (whole,) = {x.func: x for x in products}.values()
+    sch = testing.draw(whole.for_sizes([dict.fromkeys(whole.size_names, 512)]))
+    assert any(".step." in decision.site for decision in sch.trace().decisions)
+    feed = {name: g.random(1, 2, 5, 16) for name in "qkv"}
+    assert_right(path, feed | {"mask": np.float32([[0], [-np.inf], [0], [np.nan], [np.inf]])})
+
+
+def test_sums_along_either_axis_each_compute_the_pairs(tmp_path):
+    g = Graph()
+    gaps = g.Sub(g.input("x", [1500, 1, 3]), g.input("y", [2000, 3]))
+    near = g.Exp(g.Neg(g.ReduceSumSquare(gaps, axes=[2], keepdims=0)))
+    rows = g.ReduceSum(near, [1]), g.MatMul(near, g.input("b", [2000, 8]))
+    tasks = workloads_of(g.save(tmp_path / "m.onnx", *rows, g.ReduceMax(near, axes=[0])))
+    assert [sum(a.kind == "output" for a in task.arguments) for task in tasks] == [2, 1]
+    assert all(a.nbytes < 1 << 17 for task in tasks for a in task.arguments)
+
+
+def test_pairs_that_are_matched_with_their_extreme_are_computed_once(tmp_path):
+    g = Graph()
+    gaps = g.Sub(g.input("x", [1500, 1, 3]), g.input("y", [2000, 3]))
+    far = g.ReduceSumSquare(gaps, axes=[2], keepdims=0)
+    is_nearest = g.Cast(g.Equal(far, g.ReduceMin(far, axes=[1])), to=1)
+    tasks = workloads_of(g.save(tmp_path / "m.onnx", g.ReduceSum(is_nearest, [0])))
+    assert sum(task.name.startswith("sub") for task in tasks) == 1

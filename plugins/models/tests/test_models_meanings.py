@@ -7,7 +7,6 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from metasched import UsageError
 from metasched.backends import Argument
 from metasched_models.graph.nodes import in_order
 from metasched_models.onnx.file import OnnxFile
@@ -185,13 +184,7 @@ def test_a_long_signal_takes_linear_memory_and_time(name, tmp_path):
     assert max(x.size for x in in_order([output])) <= 16 * length
 
 
-def test_a_scatter_that_would_search_for_too_long_is_refused(tmp_path):
-    g, shape = Graph(), (1 << 16,)
-    with pytest.raises(UsageError, match="each of its 65536 places would search 65536 updates"):
-        imported(
-            g,
-            g.ScatterElements("x", "at", "x"),
-            tmp_path,
-            x=(shape, "float32"),
-            at=(shape, "int64"),
-        )
+def test_a_large_scatter_takes_linear_time(agree):
+    g, count = Graph(opset=18), 1 << 18
+    at = g.rng.integers(-count, count, count)
+    agree(g, [g.ScatterElements("x", "at", "x", reduction="add")], x=g.random(count), at=at)

@@ -1,9 +1,11 @@
-"""LSTM, GRU, RNN and TopK, which are scans."""
+"""LSTM, GRU, RNN, TopK and loops, which are scans."""
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 import metasched
+from metasched_models.graph.nodes import Scan
 from open_graphs import assert_right, opened, run
 from small_models import Graph, assert_agrees
 
@@ -88,8 +90,50 @@ def test_a_top_k_head_is_compiled(tmp_path):
         assert_agrees(metasched.load(result.artifact), path, {"x": g.random(batch, 32)})
 
 
-def test_a_back_end_that_cannot_repeat_a_step_says_so(tmp_path, without_nvcc):
+def body_of(inputs, nodes, outputs):
+    def described(names):
+        types = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "again": TensorProto.BOOL}
+        kinds = ((types[x], []) if x in types else (TensorProto.FLOAT, [40]) for x in names)
+        return [
+            helper.make_tensor_value_info(x, *kind) for x, kind in zip(names, kinds, strict=True)
+        ]
+
+    made = [helper.make_node(op, given, [result]) for op, *given, result in map(str.split, nodes)]
+    return helper.make_graph(made, "body", described(inputs), described(outputs))
+
+
+def scan_and_loop(path):
     g = Graph()
-    path = g.save(tmp_path / "m.onnx", *g.TopK(g.input("x", [2, 9]), [2], outputs=2))
-    with pytest.raises(metasched.UsageError, match="cuda back end cannot link"):
-        metasched.tasks(path, target="cuda:sm_90")
+    x, first = g.input("x", ["steps", 40]), g.input("first", [40])
+    nodes = ["Tanh h bent", "Add bent row new", "Mul new new shown"]
+    body = body_of(["h", "row"], nodes, ["new", "shown"])
+    scanned = g.Scan(
+        first,
+        x,
+        outputs=2,
+        body=body,
+        num_scan_inputs=1,
+        scan_input_directions=[1],
+        scan_output_axes=[1],
+    )
+    nodes = ["Identity go again", "Gather x i row", *nodes]
+    body = body_of(["i", "go", "h"], nodes, ["again", "new", "shown"])
+    count = g.Gather(g.Shape(x), np.int64(0))
+    looped = g.Loop(count, np.bool_(True), first, outputs=2, body=body)
+    feeds = [{"x": g.random(n, 40), "first": g.random(40)} for n in (1, 7, 300)]
+    return g.save(path, *scanned, *looped), feeds
+
+
+def test_a_scan_and_a_loop_of_any_length_stay_loops(tmp_path):
+    path, feeds = scan_and_loop(tmp_path / "m.onnx")
+    assert_right(path, *feeds)
+    assert sum(isinstance(x.op, Scan) for x in opened(path).nodes) == 4
+
+
+@pytest.mark.slow
+def test_a_scan_and_a_loop_are_compiled(tmp_path):
+    path, feeds = scan_and_loop(tmp_path / "m.onnx")
+    result = metasched.build(path, output=tmp_path / "out", fallback=False)
+    assert (set(result.sources), result.warnings) == ({"defaults"}, [])
+    for feed in feeds:
+        assert_agrees(metasched.load(result.artifact), path, feed)

@@ -50,3 +50,18 @@ def test_a_function_in_a_file_takes_its_inputs_by_name(cli):
 def test_a_function_without_an_example_says_so(tmp_path):
     with pytest.raises(metasched.UsageError, match="pull needs example_inputs"):
         metasched.build(pull, output=tmp_path / "out")
+
+
+def test_a_loop_in_a_function_is_one_scan(tmp_path):
+    def smooth(x):
+        state, rows = torch.zeros_like(x[0]), []
+        for t in range(len(x)):
+            state = torch.tanh(state / 2 + x[t])
+            rows.append(state)
+        return torch.stack(rows)
+
+    result = metasched.build(
+        smooth, example_inputs=(x := torch.randn(40, 50),), output=tmp_path / "o"
+    )
+    assert (list(result.sources), result.warnings) == (["defaults"], [])
+    torch.testing.assert_close(metasched.load(result.artifact)(x), smooth(x))

@@ -22,7 +22,7 @@ LAUNCH_WORK = 20_000  # Elements that one core moves in the time of a parallel l
 
 
 def with_producers_inlined(sch: Schedule, block: Block, root: Any) -> Any:
-    """Cheap elementwise ones that serve `block` alone. Terms that are looked up are never stored."""
+    """Cheap elementwise ones that serve `block` alone, such as a lookup of its terms."""
     formulas: dict[ir.Var, BlockInfo] = {}
     for producer in sch.producers(block):
         info = sch.info(producer)

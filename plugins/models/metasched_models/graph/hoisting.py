@@ -51,20 +51,16 @@ def do_ahead(loop: Round) -> None:
     """`row @ weights` and `table[row]` become rows of a stack, which is computed before."""
 
     def rule(x: Node) -> Node | None:
-        if isinstance(x.op, MatMul) and x.rank == 2 and loop.is_fixed(x.inputs[1]):
-            if stack := loop.stack_of(x.inputs[0]):
-                rows = tensors.reshape(stack, (stack.shape[0], *x.inputs[0].shape))
-                product = tensors.matmul(rows, x.inputs[1])
-                return (
-                    tensors.reshape(loop.give(product), x.shape)
-                    if product.dtype == x.dtype
-                    else None
-                )
-        if isinstance(x.op, Take) and x.inputs[1].size == 1 and loop.is_fixed(x.inputs[0]):
-            if stack := loop.stack_of(x.inputs[1]):
-                axis, at = x.op.axis, tensors.reshape(stack, stack.shape[:1])
-                found = tensors.take(x.inputs[0], at, axis, x.op.user, wraps=x.op.wraps)
-                return tensors.reshape(loop.give(tensors.move_axis(found, axis, 0)), x.shape)
+        match x:
+            case Node(MatMul(), (left, right)) if x.rank == 2 and x.dtype == left.dtype:
+                if (stack := loop.stack_of(left)) and loop.is_fixed(right):
+                    rows = tensors.reshape(stack, (stack.shape[0], *left.shape))
+                    return tensors.reshape(loop.give(tensors.matmul(rows, right)), x.shape)
+            case Node(Take(axis, user, wraps), (table, index)) if index.size == 1:
+                if (stack := loop.stack_of(index)) and loop.is_fixed(table):
+                    at = tensors.reshape(stack, stack.shape[:1])
+                    found = tensors.take(table, at, axis, user, wraps=wraps)
+                    return tensors.reshape(loop.give(tensors.move_axis(found, axis, 0)), x.shape)
         return None
 
     loop.rewrite(rule)

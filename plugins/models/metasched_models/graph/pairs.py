@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from metasched.sizes import Extent
+from metasched.sizes import Extent, bounds
 
 from .growth import GROWTH, is_cheap, is_worth_repeating
 from .nodes import (
@@ -89,7 +89,7 @@ class Pairs:
             else:
                 first = inner[0] if self._keeps_pairs(x, inner[0]) else None
             if first is not None:
-                firsts[x], self._sources[x] = first, max(map(self._source, x.inputs))
+                firsts[x], self._sources[x] = first, max(map(self._source, _without_masks(x)))
         users = self._users
         whole = [x for x in firsts if not all(y in self or _is_sum(y) for y in users[x])]
         return whole + [y for x in firsts if self._is_matching(x) for y in x.inputs if y in self]
@@ -148,11 +148,16 @@ def _makes_pairs(x: Node) -> bool:
     has_grown = x.nominal_size >= GROWTH * source
     if isinstance(x.op, Map):
         return has_grown
-    is_shallow = is_cheap(x.nominal_size, nominal(x.inputs[0].shape[-1]))
-    has_grown |= is_worth_repeating(x.nominal_size, source)
+    is_shallow = is_cheap(bounds(x.size)[0], nominal(x.inputs[0].shape[-1]))
     is_wide = not has_few_rows(x) and x.shape[-1] != 1
     has_weights = any(operand.is_parameter for operand in x.inputs)
     return is_product(x) and is_shallow and is_wide and (has_grown or not has_weights)
+
+
+def _without_masks(x: Node) -> Sequence[Node]:
+    """Its operands, but for the constants that elementwise work applies to computed ones."""
+    computed = [operand for operand in x.inputs if operand.value is None]
+    return computed if isinstance(x.op, Map) and computed else x.inputs
 
 
 def _under_views(x: Node) -> Node:

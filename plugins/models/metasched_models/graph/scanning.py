@@ -11,6 +11,8 @@ from .nodes import (
     Body,
     Node,
     Scan,
+    Scatter,
+    Segments,
     Take,
     Unsupported,
     in_order,
@@ -107,7 +109,7 @@ def _closed(outputs: Nodes, moving: set[Node]) -> tuple[list[Node], dict[Node, N
     for x in in_order(outputs):
         if not new.keys().isdisjoint(x.inputs):
             is_checked = isinstance(x.op, Take) and x.inputs[1].value is None
-            if is_checked or isinstance(x.op, Scan):
-                raise Unsupported("a loop that holds a lookup or another loop is not supported")
+            if is_checked or isinstance(x.op, Scatter | Segments | Scan):
+                raise Unsupported("it has a lookup, a scatter or another loop in its body")
             new[x] = node(x.op, list(map(inside, x.inputs)), x.shape, x.dtype)
     return list(map(inside, outputs)), others

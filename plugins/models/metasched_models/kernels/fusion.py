@@ -153,12 +153,14 @@ def _may_join(node: Node, homes: dict[Fusion, Use], readers: Mapping[Node, Sized
         return True
     if is_free(node):
         return _Use.FROM_MEMORY not in homes.values()
-    if isinstance(node.op, Take) and node.nominal_size > 2 * node.inputs[0].nominal_size:
+    if isinstance(node.op, Take):
+        if any(isinstance(kernel.root.op, Scan) for kernel in homes):
+            return False  # Its steps could not be cut into tiles.
+        is_shared = node.nominal_size > 2 * node.inputs[0].nominal_size
         # To look a row up again costs less than to store it.
-        if all(use is _Use.SCATTERED for use in homes.values()):
+        is_cheaper = is_shared and all(use is _Use.SCATTERED for use in homes.values())
+        if is_cheaper or all(_picks_matrices(node, kernel.anchor) for kernel in homes):
             return True
-    if isinstance(node.op, Take) and all(_picks_matrices(node, x.anchor) for x in homes):
-        return True
     (kernel, use), *others = homes.items()
     if others or use is _Use.FROM_MEMORY:
         return False

@@ -112,7 +112,7 @@ class _Flow:
         return found
 
     def _between(self, sweep: _Sweep, kernel: Fusion) -> set[Fusion]:
-        """The kernels on all paths from the sweep's sums to `kernel`. Another sweep counts as one."""
+        """Those on all paths from the sweep's sums to `kernel`. Another sweep counts as one."""
         readers: defaultdict[Fusion, set[Fusion]] = defaultdict(set)
         pending = [kernel]
         while pending:

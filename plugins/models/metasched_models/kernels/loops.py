@@ -297,7 +297,9 @@ def _tensors(node: Node, operands: Sequence[Element], sizes: Variables) -> list[
 
 
 def _combining(function: str | None, dtype: str) -> Callable[[Any, Any], Any]:
-    return lambda old, new: scalars.evaluate(function, [old, new], dtype) if function else new
+    if function is None:
+        return lambda old, new: new
+    return lambda old, new: scalars.evaluate(function, [old, new], dtype)
 
 
 def _generated(op: Extents | Iota, node: Node, sizes: Variables) -> Element:

@@ -1,8 +1,8 @@
 """A parallel prefix scan of `h = a * h + b`, as the loop that it stands for.
 
 `associative_scan` is traced as a tree of slices, which passes over its tensors many times. Whatever
-the tree's shape, this follows which run of rounds each row of each node holds. One whose row t holds
-all the rounds up to t is the recurrence.
+the tree's shape, this follows which run of rounds each row of each node holds. One whose row t
+holds all the rounds up to t is the recurrence.
 """
 
 import math

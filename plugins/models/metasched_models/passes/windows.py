@@ -5,9 +5,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..graph import tensors
 from ..graph.dimensions import inverse, permuted
-from ..graph.nodes import Conv, Node, Pad, Transpose, in_order, is_fixed, node, rewrite
+from ..graph.nodes import Conv, Node, Pad, Shape, Transpose, in_order, is_fixed, node, rewrite
 
 _MOST_TAPS = 49
 
@@ -16,17 +18,14 @@ def with_pads_shared(outputs: Sequence[Node]) -> list[Node]:
     """A stencil's gradient pads one tensor for each tap. Only one padding need test its edges."""
     alike: defaultdict[object, list[Node]] = defaultdict(list)
     for x in in_order(outputs):
-        is_plain = isinstance(x.op, Pad) and set(x.op.strides) == {1}
-        if is_plain and is_fixed((*x.op.before, *_after(x))):
+        if isinstance(x.op, Pad) and set(x.op.strides) == {1} and is_fixed(sum(_margins(x), ())):
             alike[x.inputs[0], repr(x.op.value), x.shape].append(x)
     shared = {x: pads for pads in alike.values() if len(pads) > 1 for x in pads}
 
     def rule(old: Node, inputs: list[Node]) -> Node:
-        if old not in shared:
+        if old not in shared or not isinstance(old.op, Pad):
             return node(old.op, inputs, old.shape, old.dtype)
-        assert isinstance(old.op, Pad)
-        before = [max(each) for each in zip(*(x.op.before for x in shared[old]), strict=True)]
-        after = [max(each) for each in zip(*map(_after, shared[old]), strict=True)]
+        before, after = np.max(list(map(_margins, shared[old])), 0).tolist()
         starts = tuple(most - own for most, own in zip(before, old.op.before, strict=True))
         whole = tensors.pad(inputs[0], before, after, old.op.value)
         return tensors.window(whole, starts, old.op.strides, old.shape)
@@ -34,9 +33,11 @@ def with_pads_shared(outputs: Sequence[Node]) -> list[Node]:
     return rewrite(outputs, rule) if shared else list(outputs)
 
 
-def _after(padded: Node) -> list[int]:
+def _margins(padded: Node) -> tuple[Shape, Shape]:
+    """Before its source, and after it."""
+    assert isinstance(padded.op, Pad)
     sides = zip(padded.shape, padded.inputs[0].shape, padded.op.before, strict=True)
-    return [whole - own - before for whole, own, before in sides]
+    return padded.op.before, tuple(whole - own - before for whole, own, before in sides)
 
 
 def with_planes_kept(outputs: Sequence[Node]) -> list[Node]:

@@ -228,7 +228,7 @@ def _require_pure(
         body(*inputs)
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, guarded: set[StorageWeakRef]) -> None:
         super().__init__()
         self._guarded = guarded

@@ -84,9 +84,9 @@ class Builder:
         else:
             return None
         whole = stack if run[0] is rows[0] else self(aten.flip.default, stack, [0])
-        whole, sides = self.moved(whole, 0, dim), (pieces[:at], pieces[at + len(run) :])
+        whole, sides = self.moved(whole, 0, dim), [pieces[:at], pieces[at + len(run) :]]
         if is_new:
-            sides = tuple([self(aten.unsqueeze.default, x, dim) for x in side] for side in sides)
+            sides = [[self(aten.unsqueeze.default, x, dim) for x in side] for side in sides]
         else:
             whole = self(aten.flatten.using_ints, whole, dim, dim + 1)
         return self.copy(self(aten.cat.default, [*sides[0], whole, *sides[1]], dim))
@@ -118,7 +118,9 @@ class Rows:
             return None
         entries = list(zip(*indices, strict=True))
         moving = [n for n, seen in enumerate(entries) if any(x != seen[0] for x in seen)]
-        picks = list(map(_single, entries[moving[0]])) if len(moving) == 1 else [None]
+        if len(moving) != 1:
+            return None
+        picks = list(map(_single, entries[moving[0]]))
         if None in picks or len({type(x) for x in entries[moving[0]]}) > 1:
             return None
         extent = value_of(wholes[0]).shape[sum(x is not None for x in indices[0][: moving[0]])]
@@ -144,19 +146,17 @@ class Rows:
         """All the rows, in the order in which they lie."""
         x, dim, rounds = self.whole, 0, 0
         for position, entry in enumerate(self.index):
-            if position == self.moving:
+            is_moving = position == self.moving
+            if is_moving:
                 ends = min(self.picks), max(self.picks) + 1, abs(self.picks.step)
                 x, rounds, dim = make(aten.slice.Tensor, x, dim, *ends), dim, dim + 1
-                entry = None if isinstance(entry, slice) else ...
-            if entry is None:
+            if entry is None or (is_moving and isinstance(entry, slice)):
                 x, dim = make(aten.unsqueeze.default, x, dim), dim + 1
-            elif isinstance(entry, int):
-                x = make(aten.select.int, x, dim, entry)
             elif isinstance(entry, slice):
-                x, dim = (
-                    make(aten.slice.Tensor, x, dim, entry.start, entry.stop, entry.step or 1),
-                    dim + 1,
-                )
+                ends = entry.start, entry.stop, entry.step or 1
+                x, dim = make(aten.slice.Tensor, x, dim, *ends), dim + 1
+            elif not is_moving:
+                x = make(aten.select.int, x, dim, entry)
         return make.moved(x, rounds, 0)
 
 

@@ -75,7 +75,7 @@ def _position(
 
 
 def _in_one_pass(reducer: Reducer, x: Node, positions: Node, axis: int) -> Node:
-    """The least of integers that hold a float32's rank and then its position. So `x` is read once."""
+    """The least of integers that hold a float32's rank, and then its position."""
     keys = apply("bitwise_xor", ordered_keys(x if reducer == "max" else apply("mul", x, -1)), -1)
     both = apply(
         "bitwise_or", apply("shift_left", cast(keys, "int64"), 32), cast(positions, "int64")

@@ -12,10 +12,10 @@ from metasched.sizes import Size
 
 from ...graph.dimensions import broadcast_shapes
 from ...graph.nodes import Node, constant
-from ...graph.tensors import apply, broadcast, cast
+from ...graph.tensors import apply, broadcast, cast, compact
 from ...onnx.ops import elementwise as shared
 from .checking import after, refusing
-from .table import Operand, arithmetic_type, compact, converts, operand, typed
+from .table import Operand, arithmetic_type, converts, operand, typed
 
 _SAME_NAME = "acos acosh asin asinh atan atanh cos cosh erf exp log log1p sin sinh sqrt tan tanh"
 _MOST_HALF_POWER = 4

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.nodes import Node, Reducer, Unsupported, constant, is_fixed
+from ...graph.nodes import Node, Reducer, Unsupported, constant, identity, is_fixed
 from ...graph.symbolic import fixed, iota
 from ...graph.tensors import (
     apply,
     cast,
-    identity,
     move_axis,
     pad,
     reduce,

@@ -15,6 +15,7 @@ from ...graph.symbolic import iota
 from ...graph.tensors import (
     apply,
     broadcast,
+    compact,
     conformed,
     pad,
     reshape,
@@ -26,7 +27,7 @@ from ...onnx.ops.indexing import flat_index
 from ...onnx.ops.scattering import scatter_elements, scattered
 from .indexing import from_the_start, indexed
 from .reshaping import diagonal, pad_outwards, position, strided_places, unsqueeze
-from .table import Operand, Tensor, compact, converts, defines, filled, operand, replaced, typed
+from .table import Operand, Tensor, converts, defines, filled, operand, replaced, typed
 
 _REDUCTIONS = {None: "none", "add": "add", "sum": "add", "multiply": "mul", "prod": "mul"}
 _REDUCTIONS |= {"amax": "max", "amin": "min"}
