@@ -19,7 +19,7 @@ _HOMES = {
         ("Call", "Guide", "Referee", "Rounded", "Variant", "tail_of"), ("models", "variants")
     ),
     "is_worth_repeating": ("models", "graph.growth"),
-    "roll_loops": ("models", "torch.rolling"),
+    "roll_loops": ("dropin", "rolling"),
     "relative_error": ("models", "check.agreement"),
     "sample": ("devtools", "sampling.sample"),
     "SampleResult": ("devtools", "sampling.sample"),

@@ -14,12 +14,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._guards import CompileContext, TracingContext
 
-from metasched import UsageError, backends, unknown
+from metasched import UsageError, unknown
 from metasched.runtime import host
 
 from .callers import Caller
 from .decompositions import DECOMPOSITIONS
 from .graphs import CompiledGraph, UncompiledGraph, first_line
+from .rolling.loops import rolled_copy
 from .saving import partition
 
 _UNTIL_IT_CONVERGES = {"time": 3600}
@@ -81,7 +82,7 @@ def torch_backend(
         # Donating saved tensors gains us nothing, and would forbid `retain_graph`.
         # With no budget, a scan saves its states alone, and no view of its weights for each step.
         with settings.patch(donated_buffer=False, activation_memory_budget=0.0):
-            if rolled := _rolled(graph):
+            if rolled := rolled_copy(graph):
                 try:
                     return backend(rolled, example_inputs)
                 except Exception:  # PyTorch's scan takes less than its loops do.
@@ -93,15 +94,6 @@ def torch_backend(
         _log.debug("AOTAutograd cannot trace %s", name, exc_info=True)
         reason = f"AOTAutograd cannot trace it: {first_line(error)}"
         return UncompiledGraph(name, graph, caller.ledger, options, reason)
-
-
-def _rolled(graph: Any) -> Any:
-    """A copy whose Python loops are scans. None if it has none."""
-    copy = torch.fx.Graph()
-    copy.output(copy.graph_copy(graph.graph, {}))
-    module = torch.fx.GraphModule(graph, copy)
-    module.meta.update(graph.meta)
-    return module if backends.roll_loops(module) else None
 
 
 def _name() -> str:

@@ -50,6 +50,7 @@ from . import fusion, scalars
 from .elements import Element, Index, Stored, Variables, as_tensor, stored
 from .formulas import formulas_in, literal
 from .fusion import Fusion, fuse, is_free, joined
+from .joins import by_branches, by_windows
 from .sums import reduction
 
 _LARGEST_EXPRESSION = 96
@@ -97,7 +98,9 @@ def _elements(
         if is_tied:
             element = _in_whole_panels(node, operands, sizes)
         else:
-            element = _element(node, operands, sizes, is_grouped=bool(kernel.parts))
+            element = by_windows(node, elements) or _element(
+                node, operands, sizes, is_grouped=bool(kernel.parts)
+            )
         is_inner_stage = node in staged and node is not kernel.root
         elements[node] = _stage(node, element, sizes) if is_inner_stage else element
     return elements
@@ -253,7 +256,7 @@ def _element(
         case Dequantise():
             return _dequantised(node.op, node, *operands)
         case Concat(axis):
-            return _joined(operands, [sizes.extent(x.shape[axis]) for x in node.inputs], axis)
+            return by_branches(operands, [sizes.extent(x.shape[axis]) for x in node.inputs], axis)
         case Take(axis) as lookup:
             return _taken(lookup, x, operands[1], sizes.extent(source[axis]), node.inputs[1].rank)
         case Scatter(axis, function):
@@ -381,17 +384,6 @@ def _dequantised(
         return (steps * scales(at(op.block)).astype("float32")).astype(node.dtype)
 
     return element
-
-
-def _joined(parts: list[Element], extents: list[Any], axis: int) -> Element:
-    if len(parts) == 1:
-        return parts[0]
-    half = len(parts) // 2
-    low = _joined(parts[:half], extents[:half], axis)
-    high, border = _joined(parts[half:], extents[half:], axis), sum(extents[:half])
-    return lambda i: tirx.if_then_else(
-        i[axis] < border, low(i), high([*i[:axis], i[axis] - border, *i[axis + 1 :]])
-    )
 
 
 def _taken(op: Take, x: Element, indices: Element, extent: Any, rank: int) -> Element:

@@ -17,11 +17,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from metasched import UsageError
+from metasched import UsageError, backends
 
 from .aliases import aliases_to_views, constants_to_buffers, separate_overlaps
 from .program import AtenProgram, limits_of, to_numpy
-from .rolling import roll_loops
 
 _OF_STATE = ("BUFFER_MUTATION", "PARAMETER_MUTATION")
 _LEAST_TRACED = 2
@@ -79,7 +78,7 @@ def functional(path: Path, exported: Any) -> AtenProgram:
             pure = exported.run_decompositions({})
     except Exception as error:
         raise UsageError(f"{path} holds what is not supported. {cause(error)}") from None
-    roll_loops(pure.graph_module)
+    backends.roll_loops(pure.graph_module)
     results = _outputs(pure, "USER_OUTPUT")
     written, kept = _outputs(pure, "USER_INPUT_MUTATION"), _outputs(pure, *_OF_STATE)
     for name, other in overlaps:

@@ -5,6 +5,7 @@ that repeats. In every round an operand has to be the same thing: a node of that
 one before, a node from before the loop, or the next row of one.
 """
 
+import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -48,21 +49,36 @@ class _Loop:
 
 
 def roll_loops(module: GraphModule) -> bool:
-    """Changes a graph of `torch.fx` in place. Gives whether it had any such loop."""
-    nodes, rolled = list(module.graph.nodes), set[Node]()
-    if torch.is_autocast_enabled("cpu") or any("autocast" in str(x.target) for x in nodes):
-        return False  # A scan's body would not see it.
-    for rounds in _repetitions(nodes):
-        for start in (0, 1):  # The first round may start from a state of another shape.
-            if rolled.isdisjoint(members := {x for each in rounds[start:] for x in each}):
-                try:
-                    _roll(module, _analysed(rounds[start:]))
-                except _Unlike:
-                    continue
-                rolled |= members
+    rolled = set[Node]()
+    for loop in _loops(module.graph, rolled):
+        with contextlib.suppress(_Unlike):
+            _roll(module, loop)
+            rolled.update(*loop.rounds)
     if rolled:
         module.recompile()
     return bool(rolled)
+
+
+def rolled_copy(module: GraphModule) -> GraphModule | None:
+    """None if it has no such loop."""
+    if not any(_loops(module.graph, set())):
+        return None
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    return copy if roll_loops(copy) else None
+
+
+def _loops(graph: Graph, gone: set[Node]) -> Iterator[_Loop]:
+    nodes = list(graph.nodes)
+    if torch.is_autocast_enabled("cpu") or any("autocast" in str(x.target) for x in nodes):
+        return  # A scan's body would not see it.
+    for rounds in _repetitions(nodes):
+        for start in (0, 1):  # The first round may start from a state of another shape.
+            if all(map(gone.isdisjoint, rounds[start:])):
+                with contextlib.suppress(_Unlike):
+                    yield _analysed(rounds[start:])
 
 
 def _repetitions(nodes: Sequence[Node]) -> Iterator[list[Sequence[Node]]]:
