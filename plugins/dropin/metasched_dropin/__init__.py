@@ -7,6 +7,7 @@ content        what a model's files held when it was opened; `onnx_source` keeps
 patching       `patch_onnxruntime`
 onnx_backend   the standard's interface, on top of a session
 dynamo         the back end of `torch.compile`
+rolling/       its Python loops become scans; recomputing and saving decide what gradients keep
 graphs         one of its graphs; boundary, freezing and callers serve that
 report         `explain`
 builds         what all of them share: a model's artifact, from the cache or newly built

@@ -82,11 +82,11 @@ def torch_backend(
         # Donating saved tensors gains us nothing, and would forbid `retain_graph`.
         # With no budget, a scan saves its states alone, and no view of its weights for each step.
         with settings.patch(donated_buffer=False, activation_memory_budget=0.0):
-            if rolled := rolled_copy(graph):
-                try:
+            try:
+                if rolled := rolled_copy(graph):
                     return backend(rolled, example_inputs)
-                except Exception:  # PyTorch's scan takes less than its loops do.
-                    _log.debug("cannot trace the scans of %s", name, exc_info=True)
+            except Exception:  # PyTorch's scan takes less than its loops do.
+                _log.debug("cannot trace the loops of %s as scans", name, exc_info=True)
             return backend(graph, example_inputs)
     except (RestartAnalysis, SkipFrame):
         raise

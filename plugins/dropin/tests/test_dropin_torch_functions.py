@@ -133,6 +133,18 @@ def test_a_python_loop_stays_a_loop(function, shapes):
     assert sum("scan" in task for task in tasks) == 2 and len(tasks) < 30
 
 
+def test_loops_that_differ_only_in_their_step_share_no_build():
+    for bend in (torch.tanh, torch.sigmoid):
+
+        def smooth(x, bend=bend):
+            state = x[0]
+            for t in range(1, 20):
+                state = bend(state + x[t])
+            return state
+
+        assert "scan" in str(compiled_right(smooth, torch.randn(20, 300)))
+
+
 def noisy(x):
     state = x[0]
     for t in range(20):

@@ -1,4 +1,4 @@
-"""Reductions that have no spatial axis to tile: over vector lanes, and over threads."""
+"""Reductions that have no spatial axis to tile: over lanes or threads, and by indices."""
 
 from metasched import hookimpl
 from metasched.rules import Rule

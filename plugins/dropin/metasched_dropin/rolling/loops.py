@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..boundary import hint
 from .rows import Builder, Rows, joined_pieces, value_of
 
 aten = torch.ops.aten
@@ -131,10 +132,8 @@ def _analysed(rounds: Sequence[Sequence[Node]]) -> _Loop:
         stored = [places.get(each[at].args[2]) for each in rounds]
         if stored[0] is None or stored != [(n, stored[0][1]) for n in range(len(rounds))]:
             raise _Unlike
-    sizes = (
-        x.numel() for x in pytree.tree_leaves(list(map(value_of, rounds[0]))) if torch.is_tensor(x)
-    )
-    is_large = any(isinstance(size, int) and size >= _LARGE for size in sizes)
+    tensors = filter(torch.is_tensor, pytree.tree_leaves(list(map(value_of, rounds[0]))))
+    is_large = any((hint(x.numel()) or 0) >= _LARGE for x in tensors)
     if not loop.firsts or (is_large and len(rounds) <= _MANY_ROUNDS):
         raise _Unlike
     return loop

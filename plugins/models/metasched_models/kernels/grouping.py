@@ -114,13 +114,14 @@ class _Flow:
     def _between(self, sweep: _Sweep, kernel: Fusion) -> set[Fusion]:
         """Those on all paths from the sweep's sums to `kernel`. Another sweep counts as one."""
         readers: defaultdict[Fusion, set[Fusion]] = defaultdict(set)
-        pending = [kernel]
+        pending, start = [kernel], min(map(self._positions.__getitem__, sweep.own))
         while pending:
-            current = pending.pop()
-            own = self._sweeps.get(current)
-            for source in (*self._read_by(current), *(own.own if own not in (None, sweep) else ())):
-                pending += [source] * (source not in readers)
-                readers[source].add(current)
+            other = self._sweeps.get(current := pending.pop(), sweep)
+            along = [] if other is sweep else list(other.own)
+            if any(self._positions[x] >= start for x in (current, *along)):
+                for source in (*self._read_by(current), *along):
+                    pending += [source] * (source not in readers)
+                    readers[source].add(current)
         found, pending = set[Fusion](), [x for x in sweep.own if x in readers]
         while pending:
             found.add(current := pending.pop())

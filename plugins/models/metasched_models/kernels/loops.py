@@ -284,6 +284,7 @@ def _element(
                 source[-1:],
                 lambda i, k: _product(node, a([*i[:-1], *k]), b([*i[:-2], *k, i[-1]])),
                 sizes,
+                is_grouped=is_grouped,
             )
         case Conv():
             return _convolution(node.op, node, x, operands[1], sizes)
@@ -300,9 +301,10 @@ def _tensors(node: Node, operands: Sequence[Element], sizes: Variables) -> list[
 
 
 def _combining(function: str | None, dtype: str) -> Callable[[Any, Any], Any]:
-    if function is None:
-        return lambda old, new: new
-    return lambda old, new: scalars.evaluate(function, [old, new], dtype)
+    def combine(old: Any, new: Any) -> Any:
+        return new if function is None else scalars.evaluate(function, [old, new], dtype)
+
+    return combine
 
 
 def _generated(op: Extents | Iota, node: Node, sizes: Variables) -> Element:

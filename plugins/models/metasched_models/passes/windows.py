@@ -25,7 +25,7 @@ def with_pads_shared(outputs: Sequence[Node]) -> list[Node]:
     def rule(old: Node, inputs: list[Node]) -> Node:
         if old not in shared or not isinstance(old.op, Pad):
             return node(old.op, inputs, old.shape, old.dtype)
-        before, after = np.max(list(map(_margins, shared[old])), 0).tolist()
+        before, after = np.array(list(map(_margins, shared[old]))).max(0).tolist()
         starts = tuple(most - own for most, own in zip(before, old.op.before, strict=True))
         whole = tensors.pad(inputs[0], before, after, old.op.value)
         return tensors.window(whole, starts, old.op.strides, old.shape)

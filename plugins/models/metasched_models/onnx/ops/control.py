@@ -49,7 +49,7 @@ def _as_scan(count: Extent, state: Sequence[Any], body: Body) -> tuple[Node, ...
             raise Unsupported("it ends early, or makes a sequence")
         return results[: len(states)], results[len(states) :]
 
-    if is_fixed([count]) and (count <= _SHORT or not all(isinstance(x, Node) for x in state)):
+    if (is_fixed([count]) and count <= _SHORT) or not all(isinstance(x, Node) for x in state):
         return None
     try:
         lasts, stacks = scanning.scan(step, count, state, [iota((count,))])

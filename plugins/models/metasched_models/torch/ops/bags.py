@@ -33,6 +33,8 @@ def embedding_bag(
     is_late_start = apply("and", apply("equal", iota(starts.shape), 0), apply("less", 0, starts))
     is_outside = apply("or", apply("less", starts, 0), apply("less", ids.size, ends))
     is_bad = apply("or", apply("or", is_late_start, is_outside), apply("less", ends, starts))
+    is_last = apply("equal", iota(starts.shape), starts.size - 1)
+    is_bad = apply("or", is_bad, apply("and", is_last, apply("less", ends, ids.size)))
     starts = after(refusing(is_bad, label), starts)
 
     reducer: Any = "max" if mode == _MAX else "sum"
