@@ -113,7 +113,7 @@ def _called(function, inputs):
 
 
 def _peak_megabytes(name: str, points: int) -> float:
-    """What a second call and its gradients add to the process, and all that the first has kept."""
+    """What two calls and their gradients add to the process. The build is in the cache by then."""
     inputs, status = _inputs(name, True, points), Path("/proc/self/status")
 
     def megabytes(field: str) -> float:
@@ -145,7 +145,7 @@ def wait() -> bool:
 
     def backend(graph, inputs):
         traced.append(time.perf_counter())
-        return metasched.torch_backend(graph, inputs)
+        return torch._dynamo.lookup_backend("metasched")(graph, inputs)
 
     start = time.perf_counter()
     fast = torch.compile(FORMULAS["selective_scan"], backend=backend)

@@ -8,6 +8,7 @@ through metasched's back end for `torch.compile`, with no options. A case named 
 """
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -81,6 +82,7 @@ def main() -> None:
     options, ratios, short = parser.parse_args(), {}, []
     print("| operator | build (ms) | tune | from PyTorch | peers | ratio |")
     with tempfile.TemporaryDirectory() as scratch:
+        os.environ["METASCHED_CACHE"] = scratch
         for name in options.cases or names:
             folder = (options.keep or Path(scratch)) / name
             folder.mkdir(parents=True, exist_ok=True)
