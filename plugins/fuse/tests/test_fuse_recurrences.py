@@ -31,6 +31,7 @@ def test_it_conforms(definition, constants):
     testing.assert_conforms(testing.workload(definition(), constants), applies=RULE, samples=3)
 
 
+@pytest.mark.slow
 def test_a_scan_gives_its_rows_at_any_length(tmp_path):
     result = metasched.build(cases.second_order_filter("n"), output=tmp_path / "out")
     assert (set(result.sources), result.warnings) == ({"defaults"}, [])

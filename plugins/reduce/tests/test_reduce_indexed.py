@@ -58,6 +58,7 @@ def test_looked_up_terms_are_never_stored():
         assert tirx.ForKind.PARALLEL in {loop.kind for loop in find(sch.func.body, tirx.For)}
 
 
+@pytest.mark.slow
 def test_threads_give_the_bits_of_adding_in_order(tmp_path):
     metasched.build(row_scatter(50_000), output=tmp_path / "out")
     rng = np.random.default_rng(0)
