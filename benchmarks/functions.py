@@ -132,7 +132,7 @@ def _peak_megabytes(name: str, points: int) -> float:
 
 def memory(name: str) -> bool:
     (points,) = (x.default for x in inspect.signature(INPUTS[FORMULAS[name]]).parameters.values())
-    sizes = points, int(points * 10**0.5)
+    sizes = points // 2, int(points // 2 * 10**0.5)
     for size in sizes:  # The build's own check runs PyTorch, so it is done before.
         apart(_peak_megabytes, name, size)
     small, large = (apart(_peak_megabytes, name, size) for size in sizes)

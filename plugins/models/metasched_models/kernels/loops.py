@@ -259,9 +259,9 @@ def _element(
             return by_branches(operands, [sizes.extent(x.shape[axis]) for x in node.inputs], axis)
         case Take(axis) as lookup:
             return _taken(lookup, x, operands[1], sizes.extent(source[axis]), node.inputs[1].rank)
-        case Scatter(axis, function):
+        case Scatter(axis, combiner):
             old, places, terms = _tensors(node, operands, sizes)
-            return Stored(scatter(old, places, terms, axis, _combining(function, node.dtype)))
+            return Stored(scatter(old, places, terms, axis, _combining(combiner, node.dtype)))
         case Segments(reducer):
             first = literal(identity(reducer, node.dtype), node.dtype)
             combine = _combining({"sum": "add", "prod": "mul"}.get(reducer, reducer), node.dtype)
