@@ -8,6 +8,7 @@ from tvm import ir, s_tir, tirx
 from metasched.errors import Reject
 from metasched.ir.blocks import Axis
 from metasched.ir.exprs import accessed_regions, constant, find, substitute
+from metasched.ir.externs import in_loops
 from metasched.ir.open_sizes import OpenExtent
 from metasched.ir.workload import unique_name, written_buffers
 
@@ -113,12 +114,7 @@ def loop_nest(
         for axis in axes
     ]
     reads, writes = accessed_regions(s_tir.SBlock(iter_vars, [], [], name, store, init))
-    block = s_tir.SBlock(iter_vars, reads, writes, name, store, init)
-    loop_vars = [ir.Var(str(var.name).removeprefix("v_"), var.ty) for var in fresh]
-    nest: tirx.Stmt = s_tir.SBlockRealize(loop_vars, True, block)
-    for var, axis in zip(reversed(loop_vars), reversed(axes), strict=True):
-        nest = tirx.For(var, *_bounds(axis), tirx.ForKind.SERIAL, nest)
-    return nest
+    return in_loops(s_tir.SBlock(iter_vars, reads, writes, name, store, init))
 
 
 def _bounds(axis: Axis) -> tuple[Any, Any]:
