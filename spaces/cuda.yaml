@@ -2,8 +2,10 @@ version: 1
 name: cuda
 description: Tiles in shared memory and registers, and reductions across threads, for NVIDIA GPUs.
 target: cuda
-requires: [conv, fastmath, inline, reduce, tile, cuda]
+requires: [conv, fastmath, fuse, inline, reduce, tile, cuda]
 rules:
+  - use: fuse-stages
+  - use: tile-recurrence
   - use: skip-zeros
   - use: split-reduction
   - use: auto-inline

@@ -31,6 +31,8 @@ from .language.distributions import Distribution as Distribution
 from .language.distributions import Tiling as Tiling
 from .language.distributions import Value as Value
 from .language.distributions import divisors as divisors
+from .language.matrix_unit import Factor as Factor
+from .language.matrix_unit import MatrixUnit as MatrixUnit
 from .language.plan import Plan as Plan
 from .language.plan import Role as Role
 from .language.primitives import Intrinsics as Intrinsics

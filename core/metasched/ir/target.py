@@ -78,6 +78,10 @@ class GpuTarget(Target):
 
     VECTOR_ACCESSES: ClassVar[str] = "metasched.vector_accesses"
     """Annotates a short loop: unroll it, and load and store its consecutive elements as vectors."""
+    FETCH_AHEAD: ClassVar[str] = "cuda.async_stages"
+    """Annotates a loop that fills shared tiles, with how many iterations' to hold at once."""
+    SOFTMAX_WEIGHT: ClassVar[str] = "metasched.softmax_weight"
+    """An external function: float32 `exp(x - top)` for `x <= top`, to within 2e-7 of 1."""
 
     multiprocessors: int
     """How many blocks it takes to occupy a large device of this architecture."""
@@ -91,6 +95,8 @@ class GpuTarget(Target):
     max_thread_registers: int = 255
     matrix_types: tuple[str, ...] = ()
     """The operand types that its matrix units multiply."""
+    fetches_ahead: bool = False
+    """Whether it can carry out `FETCH_AHEAD`."""
 
     def thread_registers(self, threads: int) -> int:
         """How many 32-bit registers each thread may have, in a block of `threads`."""

@@ -8,6 +8,8 @@ import pydantic
 from typing_extensions import dataclass_transform
 
 from metasched.errors import UsageError
+from metasched.ir.target import Target
+from metasched.language.matrix_unit import MatrixUnit
 from metasched.language.recorder import Block
 
 if TYPE_CHECKING:
@@ -59,6 +61,10 @@ class Rule:
     def options(self) -> dict[str, Any]:
         """The values of this rule's options, by name."""
         return dict(vars(self))
+
+    def matrix_units(self, dtype: str, target: Target) -> list[MatrixUnit]:
+        """Those that it offers the space's other rules for operands of `dtype`, the best first."""
+        return []
 
     def rewrite(self, sch: "Schedule") -> None:
         """Replace the function, with `sch.rewrite`, where no primitive can make the change."""

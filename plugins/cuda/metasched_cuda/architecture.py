@@ -29,6 +29,7 @@ _ARCHITECTURES = {
 _MODEST = "sm_86"
 """No later GPU offers less. Its limits serve for the later ones that only nvcc knows."""
 UNNAMED_DEVICE = "unnamed"
+AMPERE = (8, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,7 @@ def describe(arch: str, device: str = UNNAMED_DEVICE) -> CudaTarget:
         multiprocessors=multiprocessors,
         max_shared_bytes=shared_kib << 10,
         matrix_types=matrix_types,
+        fetches_ahead=compute_capability(arch) >= AMPERE,
     )
 
 

@@ -4,10 +4,6 @@ import math
 
 from metasched.rules import Block, Choice, GpuTarget, Loop, Role, Rule, Schedule
 
-from .architecture import compute_capability
-from .on_chip.pipeline import STAGES
-
-_SINCE = (8, 0)
 _WEIGHTS = {1: 1, 2: 3, 3: 4, 4: 1}
 
 
@@ -18,7 +14,7 @@ class FetchAhead(Rule):
 
     def place(self, sch: Schedule, block: Block) -> None:
         plan, info, target = sch.plan_of(block), sch.info(block), sch.target
-        if not isinstance(target, GpuTarget) or compute_capability(target.arch) < _SINCE:
+        if not isinstance(target, GpuTarget) or not target.fetches_ahead:
             return
         if not plan or not info or plan.intrinsic or not (loop := plan.innermost(Role.PANEL)):
             return
@@ -29,7 +25,7 @@ class FetchAhead(Rule):
         most = min(target.max_static_shared_bytes // stage_bytes, loop.extent or max(_WEIGHTS))
         weights = {count: weight for count, weight in _WEIGHTS.items() if count <= max(most, 1)}
         if (stages := sch.sample("stages", Choice(weights, weights.values()))) > 1:
-            sch.annotate(loop, STAGES, stages)
+            sch.annotate(loop, GpuTarget.FETCH_AHEAD, stages)
 
 
 def _bytes(sch: Schedule, fetch: Block, loop: Loop) -> int:

@@ -5,6 +5,7 @@ allocates and launches. We keep the kernels' source and read the host function a
 """
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -12,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
@@ -30,6 +30,7 @@ from metasched.sizes import Extent
 
 from . import overlap
 from .architecture import compute_capability
+from .arithmetic import finished
 from .module import CudaModule, Function, Launch, Parameter, TensorMap, Workspace, task_name
 from .on_chip import arranged
 from .on_chip.boxes import is_tensor_map
@@ -108,7 +109,7 @@ def _compile(functions: dict[str, tirx.PrimFunc], arch: str) -> tuple[tvm.IRModu
             # Called outside a Sequential, a pass runs even though it is disabled.
             kernels = tirx.transform.BF16StorageLegalize()(kernels)
             kernels = tirx.transform.Apply(without_barriers)(finalize_device()(kernels))
-            kernels = tirx.transform.Apply(_keeping_nan)(kernels)
+            kernels = tirx.transform.Apply(functools.partial(finished, arch))(kernels)
             source = str(codegen_build(kernels, target).inspect_source())
     except (RuntimeError, ValueError, TypeError) as error:
         raise LoweringError(f"TVM cannot generate CUDA for this schedule: {error}") from error
@@ -155,19 +156,6 @@ def _knowing_signs(kernels: tvm.IRModule, host: tvm.IRModule) -> tvm.IRModule:
                     body = tirx.IfThenElse(tirx.all(*tests), kernel.body, None)
                     kernels.update_func(var, kernel.with_body(body))
     return kernels
-
-
-def _keeping_nan(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """CUDA's max and min give the operand that is not NaN."""
-
-    def extreme(node: Any) -> Any:
-        if "float" not in str(node.ty):
-            return node
-        a, b = tvm.ir.Var("a", node.ty), tvm.ir.Var("b", node.ty)
-        kept = tirx.Select(tirx.EQ(b, b), tirx.Select(tirx.EQ(a, a), type(node)(a, b), a), b)
-        return tirx.Let(a, node.a, tirx.Let(b, node.b, kept))
-
-    return func.with_body(tvm_ffi.structural_map(func.body, ((tirx.Max, tirx.Min), extreme)))
 
 
 def _takes_pointers(func: tirx.PrimFunc) -> bool:

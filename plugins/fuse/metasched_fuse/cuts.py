@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tvm import ir
 
-from .stages import Stage, is_equal
+from .stages import Stage, is_equal, same
 
 Dim = tuple[ir.Var, int]
 """One dimension of a buffer."""
@@ -27,15 +27,22 @@ def cuts_of(
     A tile of a state has to be made from that very tile, so nothing may mix along such an axis.
     """
     if len(results) == 1 and not carried:
-        (root,) = results
-        return [Cut(axis.extent, {root.buffer: dim}) for dim, axis in enumerate(root.axes)]
+        return _side_by_side(results)
     alike, mixed = linked_dims(stages, carried)
     first, found = results[0], []
     for dim, axis in enumerate(first.axes):
         members = alike[first.buffer, dim]
         if axis.extent > 1 and members.isdisjoint(mixed) and _is_once_in(members, results, carried):
             found.append(Cut(axis.extent, dict(members)))
-    return [cut for cut in found if all(_is_as_long(x, cut) for x in results)]
+    found = [cut for cut in found if all(_is_as_long(x, cut) for x in results)]
+    is_alike = all(same(x.buffer.shape, first.buffer.shape) for x in results)
+    return _side_by_side(results) if is_alike and not found and not carried else found
+
+
+def _side_by_side(results: Sequence[Stage]) -> list[Cut]:
+    """For those of one shape."""
+    axes = enumerate(results[0].axes)
+    return [Cut(axis.extent, {x.buffer: dim for x in results}) for dim, axis in axes]
 
 
 def linked_dims(

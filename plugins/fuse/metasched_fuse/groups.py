@@ -91,6 +91,12 @@ def is_shared(group: Group) -> bool:
     return any(len(served[stage.buffer]) > 1 for stage in group)
 
 
+def shares_an_input(group: Group) -> bool:
+    """Whether it has several reductions, which all read one tensor."""
+    sources = [stage.sources for stage in group if stage.over]
+    return len(sources) > 1 and bool(frozenset.intersection(*sources))
+
+
 def is_stencil(group: Group) -> bool:
     """Whether a computed stage is read through a sliding window. Mere padding does not count."""
     for stage in producers_in(group):

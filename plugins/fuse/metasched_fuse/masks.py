@@ -1,9 +1,11 @@
 """Where a mask that follows from the indices leaves a reduction nothing to add."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 
 from metasched.rules import is_call
@@ -32,7 +34,10 @@ def _unless(idle: float, value: Any, opened: Opening) -> list[Affine]:
             (False, value.false_value, value.true_value),
         ):
             if isinstance(other, tirx.FloatImm) and other.value == idle:
-                return [*_conditions(opened(value.condition), holds), *_unless(idle, kept, opened)]
+                forms = _conditions(opened(value.condition), holds)
+                return [*(x for x in forms if x is not None), *_unless(idle, kept, opened)]
+    if isinstance(value, tirx.Cast) and "float" in str(value.value.ty):
+        return _unless(idle, value.value, opened)
     if is_call(value, "exp") and idle == 0:
         return _unless(-math.inf, value.args[0], opened)
     if isinstance(value, tirx.Mul if idle == 0 else tirx.Add):
@@ -45,8 +50,26 @@ def _unless(idle: float, value: Any, opened: Opening) -> list[Affine]:
     return []
 
 
-def _conditions(test: Any, holds: bool) -> Iterator[Affine]:
-    """Forms that are all at least 0 wherever the test has the value `holds`."""
+@functools.lru_cache(maxsize=256)
+def without_masks(stage: Stage) -> tuple[Any, list[Affine]]:
+    """A simpler formula, which is the stage's wherever all these forms are at least 0."""
+    needed: list[Affine] = []
+
+    def kept(choice: tirx.Select) -> Any:
+        sides = choice.true_value, choice.false_value
+        holds = not isinstance(sides[0], tirx.FloatImm) or is_minus_infinity(sides[1])
+        forms = list(_conditions(choice.condition, holds))
+        known = [form for form in forms if form is not None]
+        if len(known) < len(forms):
+            return choice
+        needed.extend(known)
+        return sides[not holds]
+
+    return tvm_ffi.structural_map(stage.value, (tirx.Select, kept)), needed
+
+
+def _conditions(test: Any, holds: bool) -> Iterator[Affine | None]:
+    """Forms that are all at least 0 just where the test has the value `holds`. None is unknown."""
     if isinstance(test, tirx.Not):
         yield from _conditions(test.a, not holds)
     elif isinstance(test, tirx.And if holds else tirx.Or):
@@ -55,9 +78,12 @@ def _conditions(test: Any, holds: bool) -> Iterator[Affine]:
         low, high = affine(test.a), affine(test.b)
         if isinstance(test, tirx.GT | tirx.GE) == holds:
             low, high = high, low
-        if low is not None and high is not None:
-            is_strict = isinstance(test, tirx.LT | tirx.GT) == holds
-            yield added(added(high, low, -1), {None: -is_strict})
+        is_strict = isinstance(test, tirx.LT | tirx.GT) == holds
+        yield (
+            None if low is None or high is None else added(added(high, low, -1), {None: -is_strict})
+        )
+    else:
+        yield None
 
 
 def is_minus_infinity(value: Any) -> bool:

@@ -17,8 +17,9 @@ from metasched.rules import (
 )
 
 from . import groups, layouts
+from .cycles import cpu_tilings
+from .gpu import planning
 from .groups import Group
-from .sizes import tilings
 from .spans import shape_of
 from .stages import Stage, stage_of
 from .steps import Loop, compute_by_steps
@@ -39,30 +40,33 @@ class TileRecurrence(Rule):
 
     Tiles cut only the axes that no step mixes, such as a batch or independent channels. Where that
     leaves too little for each thread, as in an LSTM on one sequence, the threads share each step.
-    The space's other rules schedule the step.
+    The space's other rules schedule the step. On a GPU, a block of threads has each tile.
     """
 
     name = "tile-recurrence"
 
     def rewrite(self, sch: Schedule) -> None:
-        for block in sch.blocks() if isinstance(sch.target, CpuTarget) else ():
+        for block in sch.blocks():
             if loop := Loop.of(block.node):
                 rewriter = Rewriter(sch.func, block.node)
                 if stream := self._in_tiles(sch, block.label, loop):
                     compute_by_tiles(sch, self.name, block.label, stream, rewriter)
-                else:
+                elif isinstance(sch.target, CpuTarget):
                     compute_by_steps(sch, self.name, block.label, loop, rewriter)
+                else:
+                    continue
                 sch.rewrite(rewriter.finish())
 
     def _in_tiles(self, sch: Schedule, label: str, loop: Loop) -> Stream | None:
-        """None if the threads are to share each step."""
+        """None if it has no tiles, or if the threads are to share each step."""
         target, stream = sch.target, _stream(sch, loop)
-        assert isinstance(target, CpuTarget)
         if stream is None:
             return None
         usual = _placed(stream, lambda _, choice: choice.default)
-        if (options := tilings(usual, target)).cost(options.default) == math.inf:
-            return None  # A tile would need all of an open axis.
+        if not isinstance(target, CpuTarget):
+            return usual if planning.usual_tilings(sch, usual).is_possible else None
+        if not cpu_tilings(usual, target).is_possible:
+            return None
         if sch.sample(f"{label}.share", _sharing(usual, target)):
             return None
         stream = _placed(stream, lambda n, choice: sch.sample(f"{label}.place{n}", choice))

@@ -1,14 +1,14 @@
 """Planning a group of blocks as one loop nest."""
 
-import math
-
-from metasched.rules import Block, Choice, CpuTarget, OpenExtent, Rewriter, Rule, Schedule
+from metasched.rules import Block, Choice, CpuTarget, OpenExtent, Rewriter, Rule, Schedule, Target
 
 from . import groups
+from .cycles import cpu_tilings
+from .gpu import planning
 from .groups import Group
-from .sizes import tilings
+from .sizes import NO_TILE
 from .stages import Stage
-from .streaming import streamed
+from .streaming import Stream, streamed
 from .tiling import compute_by_tiles
 
 _MAX_WASTE = 2.5
@@ -24,37 +24,38 @@ class FuseStages(Rule):
                                  y[tile] = down(h_tile)
 
     Each producer is inlined, computed for a tile, or kept whole. Long reductions run in chunks,
-    a softmax among them by the online algorithm. The space's other rules schedule the tile.
+    a softmax among them by the online algorithm. On a processor, the space's other rules schedule
+    the tile. On a GPU, a block of threads has it in registers and shared memory.
     """
 
     name = "fuse-stages"
 
     def rewrite(self, sch: Schedule) -> None:
-        if not isinstance(sch.target, CpuTarget) or len(sch.blocks()) < 2:
+        if len(sch.blocks()) < 2:
             return
         declined: set[Block] = set()
         for block in reversed(sch.blocks()):
             if block.node is None or block in declined:
                 continue
             members = _group_ending_in(sch, block)
-            if self._wants(sch, tuple(members), block, sch.target):
+            if self._wants(sch, tuple(members), block):
                 self._fuse(sch, members, block)
             else:
                 declined.update(members.values())
 
-    def _wants(self, sch: Schedule, group: Group, root: Block, target: CpuTarget) -> bool:
-        if not groups.is_stencil(group) and not groups.is_pairwise(group):
+    def _wants(self, sch: Schedule, group: Group, root: Block) -> bool:
+        on_cpu = isinstance(sch.target, CpuTarget)
+        saves_a_launch = not on_cpu and len(groups.producers_in(group)) < len(group) - 1
+        if not (groups.is_stencil(group) or groups.is_pairwise(group) or saves_a_launch):
             return False
-        stream = streamed(groups.placed_by_default(group))
-        usual = tilings(stream, target)
-        if usual.cost(usual.default) == math.inf:
-            sch.decline("a tile would need all of an open axis")
+        stream = _stream(sch, groups.placed_by_default(group))
+        pays = _pays(group, stream, sch.target) if on_cpu else planning.pays(sch, group, stream)
+        if pays is None:
+            sch.decline(NO_TILE)
             return False
-        is_large = 4 * sum(stage.size for stage in groups.producers_in(group)) > target.l1_bytes
-        pays = groups.outweighs_its_boundary(group) and is_large and usual.waste < _MAX_WASTE
         if isinstance(stream.length, OpenExtent) and stream.is_online:
             # Only chunks keep the memory linear in the length. A short one is mostly padding.
-            pays = stream.length >= _LONG
+            pays = stream.length >= _LONG or (pays and not on_cpu)
         return sch.sample(f"{root.label}.use", Choice([True, False], [8, 1] if pays else [1, 2]))
 
     def _fuse(self, sch: Schedule, members: dict[Stage, Block], root: Block) -> None:
@@ -64,11 +65,24 @@ class FuseStages(Rule):
             if choice := groups.placements(group, stage.buffer, may_be_whole=len(results) == 1):
                 placement = sch.sample(f"{members[stage].label}.place", choice)
                 group = groups.placed(group, stage.buffer, placement)
-        stream, rewriter = streamed(group), Rewriter(sch.func, *results)
+        stream, rewriter = _stream(sch, group), Rewriter(sch.func, *results)
         if stream.is_online:
             sch.declare_error(_ONLINE_ERROR)
         compute_by_tiles(sch, self.name, root.label, stream, rewriter)
         sch.rewrite(rewriter.finish())
+
+
+def _stream(sch: Schedule, group: Group) -> Stream:
+    return streamed(group) if isinstance(sch.target, CpuTarget) else planning.streamed_once(group)
+
+
+def _pays(group: Group, stream: Stream, target: Target) -> bool | None:
+    """On a processor. None if there is no tile at all."""
+    assert isinstance(target, CpuTarget)
+    if not (usual := cpu_tilings(stream, target)).is_possible:
+        return None
+    is_large = 4 * sum(stage.size for stage in groups.producers_in(group)) > target.l1_bytes
+    return groups.outweighs_its_boundary(group) and is_large and usual.waste < _MAX_WASTE
 
 
 def _group_ending_in(sch: Schedule, block: Block) -> dict[Stage, Block]:
@@ -76,6 +90,8 @@ def _group_ending_in(sch: Schedule, block: Block) -> dict[Stage, Block]:
     outputs = [each for each in sch.blocks() if sch.is_output(each) and sch.info(each)]
     if len(outputs) > 1 and outputs[-1] is block:
         members = groups.group_of(sch, outputs)
-        if groups.is_shared(group := tuple(members)) and streamed(group).cuts:
+        group, on_gpu = tuple(members), not isinstance(sch.target, CpuTarget)
+        is_one = groups.is_shared(group) or (on_gpu and groups.shares_an_input(group))
+        if is_one and _stream(sch, group).cuts:
             return members
     return groups.group_of(sch, [block])

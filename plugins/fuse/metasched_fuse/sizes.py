@@ -1,52 +1,62 @@
-"""Tile sizes: which there are, and a rough count of the cycles that each would take."""
+"""Tile sizes: which there are, and a prior over them from an estimate of their time."""
 
 import functools
 import math
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 
 from tvm import ir
 
-from metasched.rules import Choice, CpuTarget, OpenExtent, divisors
+from metasched.rules import Choice, OpenExtent, Reject, Schedule, divisors
 
-from .cuts import Cut
-from .spans import Region, Tile, Unbounded, region_of, shape_of, tile_of, union
-from .stages import Stage
-from .streaming import Stream
+from .spans import Region, Unbounded
 
 Sizes = tuple[int, ...]
 
+NO_TILE = "a tile would need all of an open axis, or more memory than it may have"
+
 _ROUND_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048)
-_SHARPNESS = 24
 _HOPELESS = 3.0  # Times the best estimate.
-_ROW_CYCLES, _FOLD_CYCLES, _TILE_CYCLES = 3, 28, 200
-_SHORT_RUN, _STREAM_CYCLES = 256, 48  # Bytes; and what a longer run loses until it is prefetched.
-_BYTES_A_CYCLE = 64, 40, 8, 3  # From each level of cache, and from memory.
-_WINDOW_BYTES_A_CYCLE = 16
-_COMPLICATION = 1.03  # For each loop within a tile, and each ragged edge.
-_FULL_ROWS = 6  # A product with fewer rows than this waits for its loads.
 
 
-class Tilings:
+class Tilings(ABC):
     """A group's tile sizes on one target. Each is drawn given those before it."""
 
-    def __init__(self, stream: Stream, target: CpuTarget) -> None:
-        self._stream, self._target = stream, target
-        self._costs: dict[Sizes, float] = {}
-        self._lanes = target.lanes(str(stream.results[-1].buffer.dtype))
-        self._options = [self._sizes(x.extent, is_lanes=_is_lanes(x, stream)) for x in stream.cuts]
-        if stream.length:
-            is_stepwise = stream.time is not None
-            self._options.append([1] if is_stepwise else self._sizes(stream.length, is_lanes=True))
-        self.default = self._descend()
+    _sharpness = 24
+    """The prior falls with this power of the estimate."""
+    _descents = 1
 
-    def choice(self, drawn: Sizes) -> Choice[int]:
+    def __init__(self, options: Sequence[Sequence[int]]) -> None:
+        self._options = options
+        self._costs: dict[Sizes, float] = {}
+        starts = sorted(dict.fromkeys(self._starts()), key=self.cost)[: self._descents]
+        self.default = min(map(self._descend, starts), key=self.cost)
+
+    @property
+    def names(self) -> list[str]:
+        """Of their sites."""
+        return [f"size{position}" for position in range(len(self._options))]
+
+    @property
+    def is_possible(self) -> bool:
+        return self.cost(self.default) < math.inf
+
+    def drawn(self, sch: Schedule, label: str) -> Sizes:
+        sizes: Sizes = ()
+        for name in self.names:
+            sizes += (sch.sample(f"{label}.{name}", self._choice(sizes)),)
+        if self.cost(sizes) == math.inf:
+            raise Reject(NO_TILE)
+        return sizes
+
+    def _choice(self, drawn: Sizes) -> Choice[int]:
         """For the next axis."""
         position = len(drawn)
         rest = self.default[position + 1 :]
         costs = {n: self.cost((*drawn, n, *rest)) for n in self._options[position]}
         least = min(costs.values())
         weights = {
-            size: (least / cost) ** _SHARPNESS if cost < math.inf else 1.0
+            size: (least / cost) ** self._sharpness if cost < math.inf else 1.0
             for size, cost in costs.items()
             if cost <= _HOPELESS * least
         }
@@ -55,131 +65,48 @@ class Tilings:
     def cost(self, sizes: Sizes) -> float:
         if sizes not in self._costs:
             try:
-                self._costs[sizes] = self._cycles(tile_of(self._stream, sizes))
+                self._costs[sizes] = self._estimate(sizes)
             except Unbounded:
                 self._costs[sizes] = math.inf
         return self._costs[sizes]
 
-    @property
-    def waste(self) -> float:
-        """The default's iterations on the busiest thread, over a fair share of the least."""
-        stages = (*self._stream.step, *self._stream.finish)
-        tile = tile_of(self._stream, self.default)
-        done = sum(
-            self._visits(tile, stage in tile.stream.step) * _points(tuple(place.values()))
-            for stage, place in tile.places.items()
-            if stage in stages
-        )
-        return done * self._target.threads / sum(stage.size * stage.terms for stage in stages)
+    @abstractmethod
+    def _estimate(self, sizes: Sizes) -> float: ...
 
-    def _sizes(self, extent: int, *, is_lanes: bool) -> list[int]:
-        step = self._lanes if is_lanes else 1
-        if isinstance(extent, OpenExtent):
-            return [n for n in _ROUND_SIZES if n % step == 0 and n < 2 * extent + step]
-        even = (max(d for d in divisors(extent) if d <= n) for n in _ROUND_SIZES)
-        parts = (-(-extent // (n * step)) * step for n in (2, 3, 4))
-        sizes = {n for n in (*_ROUND_SIZES, *even, *parts) if n < extent and n % step == 0}
-        return sorted({*sizes, extent})
+    @abstractmethod
+    def _starts(self) -> Iterable[Sizes]: ...
 
-    def _descend(self) -> Sizes:
-        """From the best of a few starts, one axis at a time."""
-        starts = [
-            tuple(
-                min(x, key=lambda n: abs(n - (size if k >= first else 1)))
-                for k, x in enumerate(self._options)
-            )
-            for size in (64, _ROUND_SIZES[-1])
-            for first in range(max(1, len(self._options)))
-        ]
-        best = min(starts, key=self.cost)
+    def _nearest(self, wanted: Sequence[int]) -> Sizes:
+        pairs = zip(self._options, wanted, strict=True)
+        return tuple(min(options, key=lambda n: abs(n - size)) for options, size in pairs)
+
+    def _descend(self, best: Sizes) -> Sizes:
+        """One axis at a time."""
         for _ in range(2):
             for position, options in reversed(list(enumerate(self._options))):
                 moves = ((*best[:position], n, *best[position + 1 :]) for n in options)
                 best = min(moves, key=self.cost)
         return best
 
-    def _cycles(self, tile: Tile) -> float:
-        stream, target = tile.stream, self._target
-        stages = (*stream.step, *stream.finish)
-        scratch = sum(_bytes(x.buffer, tile.regions[x.buffer]) for x in stages if not x.is_result)
-        room = target.l1_bytes // 2, target.l2_bytes // 3, 4 * target.l2_bytes
-        level = sum(scratch > nbytes for nbytes in room)
-        total = 0.0
-        for part, is_step in ((stream.step, True), (stream.finish, False)):
-            cycles, windows = _TILE_CYCLES * float(bool(part)), {}
-            for stage in part:
-                region, place = tile.regions[stage.buffer], tile.places[stage]
-                cycles += self._arithmetic(stage, region, tuple(place.values()))
-                if stage.is_result:
-                    windows[stage.buffer] = region
-                else:
-                    cycles += 2 * _bytes(stage.buffer, region) / _BYTES_A_CYCLE[level]
-                for read in (x for x in stage.distinct_reads if x.buffer not in tile.regions):
-                    own = region_of(read, place)
-                    known = windows.get(read.buffer, own)
-                    is_near = all(a.origin == b.origin for a, b in zip(own, known, strict=True))
-                    windows[read.buffer] = union(known, own, read.buffer) if is_near else known
-            for buffer, region in windows.items():
-                cycles += _bytes(buffer, region) / _WINDOW_BYTES_A_CYCLE
-                moving = {key for span in region for key, _ in span.origin}
-                sharing = math.prod(x.steps for x in tile.loops if x.counter not in moving)
-                is_long = _bytes(buffer, region[-1:]) > _SHORT_RUN
-                restart = _STREAM_CYCLES if is_long else _ROW_CYCLES
-                cycles += restart * _runs(region, shape_of(buffer)) / sharing
-            total += cycles * self._visits(tile, is_step)
-        if stream.is_masked and tile.chunks and stream.length:  # What lies along the diagonal.
-            rows = max(span.extent for span in tile.regions[stream.running[0].state])
-            total *= 1 + min(
-                1.0, (max(rows, tile.chunks.size) + min(rows, tile.chunks.size) / 4) / stream.length
-            )
-        depth = sum(span.extent > 1 for span in tile.regions[stream.results[-1].buffer])
-        return total * _COMPLICATION ** (depth + sum(loop.is_ragged for loop in tile.loops))
 
-    def _arithmetic(self, stage: Stage, region: Region, axes: Region) -> float:
-        extents = [span.extent for span in region if span.extent > 1] or [1]
-        results, terms = math.prod(extents), _points(axes) // _points(region)
-        each = max(1.0, (stage.operations + (terms > 1)) / 2)
-        rows, vectors = results // extents[-1], -(-extents[-1] // self._lanes)
-        across = rows * (vectors * terms * each + _ROW_CYCLES)
-        if terms == 1:
-            return across
-        along = results * (-(-terms // self._lanes) * each + _FOLD_CYCLES)
-        if rows == 1 or all(stage.reuse(read) == 1 for read in stage.reads):
-            return along
-        return across * (1 + 1 / min(rows, _FULL_ROWS) ** 2)
-
-    def _visits(self, tile: Tile, is_step: bool) -> float:
-        """On the busiest thread."""
-        tiles, threads = math.prod(loop.steps for loop in tile.loops), self._target.threads
-        chunks = tile.chunks.steps if is_step and tile.chunks else 1
-        if any(loop.is_open for loop in tile.loops):
-            return (tiles + (threads - 1) / 2) / threads * chunks
-        return math.ceil(tiles / threads) * chunks
+def round_sizes(extent: int, step: int) -> list[int]:
+    """Multiples of `step` to cut it into, and all of it."""
+    if isinstance(extent, OpenExtent):
+        return [n for n in _ROUND_SIZES if n % step == 0 and n < 2 * extent + step]
+    even = (max(d for d in divisors(extent) if d <= n) for n in _ROUND_SIZES)
+    parts = (-(-extent // (n * step)) * step for n in (2, 3, 4))
+    sizes = {n for n in (*_ROUND_SIZES, *even, *parts) if n < extent and n % step == 0}
+    return sorted({*sizes, extent})
 
 
-tilings = functools.lru_cache(maxsize=64)(Tilings)
-
-
-def _is_lanes(cut: Cut, stream: Stream) -> bool:
-    """Whether it is the last long axis of a result."""
-    after = (x.axes[cut.dims[x.buffer] + 1 :] for x in stream.results)
-    return cut.extent > 1 and any(all(axis.extent == 1 for axis in axes) for axes in after)
-
-
-def _points(region: Region) -> int:
+def points_in(region: Region) -> int:
     return math.prod(span.extent for span in region)
 
 
-def _bytes(buffer: ir.Var, region: Region) -> int:
-    return _points(region) * _itemsize(buffer)
+def bytes_in(buffer: ir.Var, region: Region) -> int:
+    return points_in(region) * itemsize(buffer)
 
 
 @functools.lru_cache(maxsize=1024)
-def _itemsize(buffer: ir.Var) -> int:
+def itemsize(buffer: ir.Var) -> int:
     return max(1, int(buffer.dtype.bits) // 8)
-
-
-def _runs(region: Region, shape: Sequence[int | None]) -> int:
-    """How many separate stretches of memory it covers."""
-    cut = max((dim for dim, span in enumerate(region) if span.extent != shape[dim]), default=0)
-    return _points(region[:cut])

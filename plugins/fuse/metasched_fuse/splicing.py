@@ -20,7 +20,8 @@ from tvm import ir, s_tir, tirx
 from metasched import Workload
 from metasched.rules import Rewriter, find, substitute
 
-from .programs import Programs, Window, copying
+from .frames import Window
+from .programs import Programs, copying
 from .spans import TileLoop, span_of
 from .windows import Rebinding, all_of
 

@@ -34,9 +34,13 @@ class Read:
     def buffer(self) -> ir.Var:
         return self.load.source
 
+    @cached_property
+    def dim_variables(self) -> tuple[frozenset[ir.Var], ...]:
+        return tuple(frozenset(find(index, ir.Var)) for index in self.load.indices)
+
     def dim_of(self, axis: Axis) -> int | None:
         """The dimension whose index is just `axis`, if no other depends on it."""
-        dims = [n for n, i in enumerate(self.load.indices) if axis.var in set(find(i, ir.Var))]
+        dims = [dim for dim, used in enumerate(self.dim_variables) if axis.var in used]
         return dims[0] if len(dims) == 1 and self.forms[dims[0]] == {axis.var: 1} else None
 
 
@@ -72,6 +76,10 @@ class Stage:
     @cached_property
     def sources(self) -> frozenset[ir.Var]:
         return frozenset(read.buffer for read in self.reads)
+
+    @cached_property
+    def variables(self) -> frozenset[ir.Var]:
+        return frozenset(find(self.value, ir.Var))
 
     @property
     def copied(self) -> ir.Var | None:
@@ -167,6 +175,12 @@ def stage_of(info: BlockInfo) -> Stage | None:
         if not longer:
             stage = Stage(store.buffer, axes, type(update)(init.value, term))
     return None if store.buffer in stage.sources else _without_branches(stage)
+
+
+def factors_of(term: Any) -> list[Any]:
+    """The one or two of a sum's term, as they are before any cast to the type of the sum."""
+    factors = [term.a, term.b] if isinstance(term, tirx.Mul) else [term]
+    return [x.value if isinstance(x, tirx.Cast) else x for x in factors]
 
 
 def has_extent(axis: Axis, extent: Any) -> bool:

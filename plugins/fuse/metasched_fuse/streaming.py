@@ -15,7 +15,7 @@ divided afterwards, all the weights are taken 1/n times as large, and the result
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from metasched.rules import Axis, find, is_call, substitute
 from .cuts import Cut, cuts_of
 from .groups import Group, by_components, is_float_sum
 from .masks import is_minus_infinity, unmasked
-from .stages import Affine, Stage, is_equal, like, same
+from .stages import Affine, Stage, factors_of, is_equal, like, same
 
 _SHORTEST = 32
 
@@ -43,6 +43,8 @@ class Running:
     """A reduction's result over one chunk."""
     unmasked: tuple[Affine, ...] = ()
     """Over the axes of `chunk`. Where one is negative, the term changes nothing."""
+    row: Sequence[Any] | None = None
+    """For a sum that is relative to the maximum, which is the first to be carried: its indices."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +57,15 @@ class Stream:
     length: int | None = None
     dims: dict[ir.Var, int] = field(default_factory=dict)
     """For each buffer that has the long axis, its dimension."""
-    is_online: bool = False
+    base: ir.Var | None = None
+    """In an online softmax, the maximum that a chunk's weights are relative to."""
     time: ir.Var | None = None
     """In a recurrence, it counts the chunks, which are single steps. Each fills a row of the
     step's results."""
+
+    @property
+    def is_online(self) -> bool:
+        return self.base is not None
 
     @property
     def is_masked(self) -> bool:
@@ -97,17 +104,18 @@ class _NoMatch(Exception):
 
 
 @functools.lru_cache(maxsize=64)
-def streamed(group: Group) -> Stream:
+def streamed(group: Group, *, over_inputs: bool = False) -> Stream:
+    """With `over_inputs`, long sums of the group's inputs do too, where it has no others."""
     group = by_components(group)
     try:
-        return _Rewrite(group).stream()
+        return _Rewrite(group, over_inputs).stream()
     except _NoMatch:
         return Stream(group)
 
 
 class _Rewrite:
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, group: Group, over_inputs: bool) -> None:
+        self._group, self._over_inputs = group, over_inputs
         self._stages = {stage.buffer: stage for stage in group}
         self._dims: dict[ir.Var, int] = {}
         self._folds = self._find_folds()
@@ -118,10 +126,16 @@ class _Rewrite:
         self._top: Stage | None = None
         self._weights: dict[Stage, Any] = {}
         """For each sum that has one, its factor `exp(x - top)`."""
+        self._roundings: dict[ir.Var, Stage] = {}
+        """For a stage of weights, one that rounds them before they are divided."""
 
     def _find_folds(self) -> list[Stage]:
         """The last long reduction, and the others along the same axis of its operands."""
-        folds = [x for x in self._group if len(x.over) == 1 and self._is_long(x)][-1:]
+        sums = [stage for stage in self._group if len(stage.over) == 1]
+        folds = list(filter(self._is_long, sums))[-1:]
+        if not folds and self._over_inputs:
+            alike = (x for x in sums if is_equal(x.over[0].extent, sums[-1].over[0].extent))
+            folds = [x for x in alike if x.over[0].extent >= _SHORTEST]
         if not folds:
             raise _NoMatch
         while True:
@@ -166,13 +180,15 @@ class _Rewrite:
         finish: list[Stage] = []
         running: list[Running] = []
         base = scale = None
-        gain = self._gain() if any(row is not None and x for _, row, x in pieces.values()) else None
+        divided = [fold for fold, (_, row, x) in pieces.items() if row is not None and x]
+        gain = self._gain() if not all(map(_is_of_halves, divided)) else None
         stored = {x.source for x in self._weights.values() if isinstance(x, ir.TensorLoad)}
         for stage in self._group:
             if stage not in pieces:
                 is_scaled = gain is not None and stage.buffer in stored
                 kept = replace(stage, value=tirx.Mul(stage.value, gain)) if is_scaled else stage
                 (finish if self._is_after(stage) else step).append(kept)
+                step += filter(None, [self._roundings.get(stage.buffer)])
                 continue
             term, row, factors = pieces[stage]
             partial, updated, state = (
@@ -192,12 +208,12 @@ class _Rewrite:
             chunk = replace(stage, buffer=partial, value=term, is_result=False)
             update = Stage(updated, stage.axes, stage.combine(before, stage.own(partial)))
             first = Stage(state, stage.axes, stage.init)
-            running.append(Running(state, first, update, chunk, unmasked(stage, self._opened)))
+            running.append(Running(state, first, update, chunk, unmasked(stage, self._opened), row))
             step += [chunk, update]
             finish.append(Stage(stage.buffer, stage.axes, result, is_result=stage.is_result))
             if stage is self._top:
                 # While a row has met nothing but -inf, any finite number will do as its maximum.
-                base = Stage(like(stage.buffer, "base"), stage.axes, _finite(stage.own(updated)))
+                base = Stage(like(stage.buffer, "base"), stage.axes, finite(stage.own(updated)))
                 falls = tirx.exp(tirx.Sub(stage.own(state), stage.own(base.buffer)))
                 scale = Stage(like(stage.buffer, "scale"), stage.axes, falls)
                 step += [base, scale]
@@ -209,8 +225,8 @@ class _Rewrite:
         step, finish = _needed(step, finish, running)
         if any(stage.sources & {x.buffer for x in finish} for stage in step):
             raise _NoMatch
-        length, is_online = self._folds[0].over[0].extent, self._top is not None
-        return Stream(tuple(finish), tuple(step), tuple(running), length, self._dims, is_online)
+        length, relative_to = self._folds[0].over[0].extent, base.buffer if base else None
+        return Stream(tuple(finish), tuple(step), tuple(running), length, self._dims, relative_to)
 
     def _gain(self) -> Any:
         """At most 1/n. For a fixed length it is a power of two, which changes no bit."""
@@ -235,9 +251,11 @@ class _Rewrite:
             elif fold.over[0].var not in set(find(factor, ir.Var)):
                 common.append((operator, factor))
             elif operator is tirx.Mul:
+                weight, factor, divisors = self._unrounded(factor, fold.over[0])
                 inner.append((operator, factor))
-                rows.append(self._row_of_weight(factor, fold))
-                self._weights[fold] = factor
+                common += divisors
+                rows.append(self._row_of_weight(weight, fold))
+                self._weights[fold] = weight
             else:
                 raise _NoMatch
         if len(rows) > 1 or not inner or inner[0][0] is not tirx.Mul:
@@ -256,6 +274,29 @@ class _Rewrite:
             yield from self._factors(formula)
         else:
             yield tirx.Mul, expr
+
+    def _unrounded(self, factor: Any, axis: Axis) -> tuple[Any, Any, list[tuple[Any, Any]]]:
+        """Its weight, the factor that takes its place, and the common factors that leave it.
+
+        Where it is `narrow(weight / total)`, the weight is narrowed instead, which is at most 1.
+        """
+        narrow = self._opened(factor.value) if isinstance(factor, tirx.Cast) else None
+        if not isinstance(narrow, tirx.Cast) or narrow.value.ty != factor.ty:
+            return factor, factor, []
+        pairs = list(self._factors(narrow.value))
+        moving = [pair for pair in pairs if axis.var in set(find(pair[1], ir.Var))]
+        if len(moving) != 1 or moving[0][0] is not tirx.Mul:
+            raise _NoMatch
+        weight = moving[0][1]
+        rounded = weight.astype(narrow.ty)
+        if narrow is not factor.value and isinstance(weight, ir.TensorLoad):
+            source = self._stages[weight.source]  # A stage keeps the product a plain one.
+            buffer = tirx.decl_buffer(source.buffer.shape, narrow.ty.dtype, "rounded", layout=None)
+            new = Stage(buffer, source.axes, source.own(source.buffer).astype(narrow.ty))
+            buffer = self._roundings.setdefault(source.buffer, new).buffer
+            self._dims[buffer] = self._dims[source.buffer]
+            rounded = tirx.BufferLoad(buffer, weight.indices)
+        return weight, rounded.astype(factor.ty), [x for x in pairs if x is not moving[0]]
 
     def _row_of_weight(self, factor: Any, fold: Stage) -> Any:
         """For `exp(x - top[row])`, where `top` is the maximum of that very `x`."""
@@ -306,6 +347,12 @@ def _scaled(term: Any, weight: Any, gain: Any) -> Any:
     )
 
 
+def _is_of_halves(fold: Stage) -> bool:
+    """Such a sum cannot overflow, and its weights would underflow if they were scaled down."""
+    factors = factors_of(fold.value)
+    return fold.buffer.dtype != "float16" and all(str(x.ty) == "float16" for x in factors)
+
+
 def _is_open_like(stage: Stage, length: int) -> bool:
     return any(axis.is_open and is_equal(axis.extent, length) for axis in stage.over)
 
@@ -324,6 +371,7 @@ def _needed(
     return [x for x in step if x.buffer in for_chunks], [x for x in rest if x.buffer in for_root]
 
 
+@functools.lru_cache(maxsize=64)
 def with_end_guarded(stream: Stream) -> Stream:
     """For a last chunk that overshoots. Its inputs read as zeros there, and no term may count.
 
@@ -337,14 +385,14 @@ def with_end_guarded(stream: Stream) -> Stream:
         guarded[stage] = replace(stage, value=value)
 
     for chunk in (each.chunk for each in stream.running if each.chunk):
-        (axis,), term = chunk.over, chunk.value
-        factors = [term.a, term.b] if isinstance(term, tirx.Mul) else [term]
+        (axis,), factors = chunk.over, factors_of(chunk.value)
         operands = [stages[buffer] for buffer in chunk.sources if buffer in stages]
         is_product = is_float_sum(chunk) and all(isinstance(x, ir.TensorLoad) for x in factors)
         is_plain = all(read.dim_of(axis) is not None for read in chunk.reads)
         if is_product and is_plain and not any(operand.over for operand in operands):
             for operand in operands:
-                guard(operand, operand.axes[stream.dims[operand.buffer]], chunk.init)
+                zero = tirx.const(0, operand.buffer.dtype)
+                guard(operand, operand.axes[stream.dims[operand.buffer]], zero)
         else:
             guard(chunk, axis, chunk.init)
     running = tuple(
@@ -357,5 +405,5 @@ def _extent(axis: Axis) -> Any:
     return getattr(axis.extent, "expr", tirx.const(axis.extent, axis.var.ty))
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     return tirx.Max(value, tirx.min_value(str(value.ty)))

@@ -1,15 +1,16 @@
 """What both rules do with their stages: draw a tile, have it scheduled, and loop over it."""
 
 import dataclasses
-import math
 
 from tvm import tirx
 
 from metasched import Workload
-from metasched.rules import CpuTarget, Reject, Rewriter, Schedule, Space, Target
+from metasched.rules import CpuTarget, Rewriter, Schedule, Space, Target
 
+from .cycles import cpu_tilings
+from .frames import frames
+from .gpu.planning import compute_in_kernel
 from .programs import programs
-from .sizes import Sizes, tilings
 from .splicing import splice
 from .streaming import Stream
 
@@ -17,20 +18,18 @@ from .streaming import Stream
 def compute_by_tiles(
     sch: Schedule, rule: str, label: str, stream: Stream, rewriter: Rewriter
 ) -> None:
-    assert isinstance(sch.target, CpuTarget)
-    options, one_thread = tilings(stream, sch.target), dataclasses.replace(sch.target, threads=1)
-    sizes: Sizes = ()
-    for position in range(len(options.default)):
-        sizes += (sch.sample(f"{label}.size{position}", options.choice(sizes)),)
-    if options.cost(sizes) == math.inf:
-        raise Reject("a tile would need all of an open axis")
+    if not isinstance(sch.target, CpuTarget):
+        compute_in_kernel(sch, label, stream, rewriter)
+        return
+    frame = frames(stream, cpu_tilings(stream, sch.target).drawn(sch, label))
+    one_thread = dataclasses.replace(sch.target, threads=1)
 
     def schedule(name: str, workload: Workload) -> tirx.PrimFunc:
         return scheduled(sch, rule, f"{label}.{name}", workload, one_thread)
 
     sources = frozenset().union(*(stage.sources for stage in stream.stages))
     constants = frozenset(filter(sch.is_constant, sources - stream.buffers))
-    splice(rewriter, programs(stream, sizes, constants), schedule, sch.target.threads)
+    splice(rewriter, programs(frame, constants), schedule, sch.target.threads)
 
 
 def scheduled(

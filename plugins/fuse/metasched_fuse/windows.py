@@ -8,7 +8,7 @@ from tvm import ir, s_tir, sym, tirx
 
 from metasched.rules import OpenExtent, Reject, Rewriter, find, substitute
 
-from .programs import Window
+from .frames import Window
 from .spans import TileLoop, shape_of
 
 
@@ -64,7 +64,12 @@ class Rebinding:
         window = self._windows.get(load.source)
         if window is None:
             return load
-        indices, tests = _indices(window, load.indices), []
+        indices, tests = self.source_of(window, load.indices)
+        return or_zero(tirx.BufferLoad(window.source, indices), tests)
+
+    def source_of(self, window: Window, within: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Where to load an element from, and the tests that it must pass not to be zero."""
+        indices, tests = indices_of(window, within), []
         for dim, (is_low, is_high) in enumerate(self._overruns[window]):
             index, size = indices[dim], window.source.shape[dim]
             if self._needs_zeros(window, dim):
@@ -72,10 +77,13 @@ class Rebinding:
             else:
                 index = tirx.min(index, size.astype(index.ty) - 1) if is_high else index
                 indices[dim] = tirx.max(index, 0) if is_low else index
-        value = tirx.BufferLoad(window.source, indices)
-        return (
-            tirx.if_then_else(tirx.all(*tests), value, tirx.const(0, value.ty)) if tests else value
-        )
+        return indices, tests
+
+    def destination_of(self, window: Window, within: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Where to store an element, and the tests that it must pass to be stored."""
+        indices = indices_of(window, within)
+        ends = zip(indices, window.source.shape, self._overruns[window], strict=True)
+        return indices, [index < size for index, size, (_, is_high) in ends if is_high]
 
     def _needs_zeros(self, window: Window, dim: int) -> bool:
         moving = set(find([x for x, _ in window.region[dim].origin], ir.Var))
@@ -91,7 +99,7 @@ class Rebinding:
         window = self._windows.get(store.buffer)
         if window is None:
             return store
-        return tirx.BufferStore(window.source, store.value, _indices(window, store.indices))
+        return tirx.BufferStore(window.source, store.value, indices_of(window, store.indices))
 
     def _realize(self, node: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
         store = node.block.body
@@ -99,9 +107,7 @@ class Rebinding:
         if window is None:
             return node
         bound = {x.var: i for x, i in zip(node.block.iter_vars, node.iter_values, strict=True)}
-        indices = _indices(window, [substitute(index, bound) for index in store.indices])
-        ends = zip(indices, window.source.shape, self._overruns[window], strict=True)
-        tests = [index < size for index, size, (_, is_high) in ends if is_high]
+        _, tests = self.destination_of(window, [substitute(x, bound) for x in store.indices])
         return s_tir.SBlockRealize(node.iter_values, tirx.all(node.predicate, *tests), node.block)
 
     def _block(self, node: s_tir.SBlock) -> s_tir.SBlock:
@@ -129,12 +135,17 @@ class Rebinding:
         if self.is_awkward(window):
             raise Reject("an intrinsic would write straight into a tile of the result")
         extents = iter(each.extent for each in region.region)
-        starts = _indices(window, [each.min for each in region.region])
+        starts = indices_of(window, [each.min for each in region.region])
         ranges = [
             ir.Range.from_min_extent(start, next(extents)) if span.extent > 1 else _just(start)
             for start, span in zip(starts, window.region, strict=True)
         ]
         return tirx.BufferRegion(window.source, ranges)
+
+
+def or_zero(value: Any, tests: Sequence[Any]) -> Any:
+    """It is not evaluated unless they all hold."""
+    return tirx.if_then_else(tirx.all(*tests), value, tirx.const(0, value.ty)) if tests else value
 
 
 def all_of(buffer: ir.Var) -> Any:
@@ -145,7 +156,7 @@ def _just(index: Any) -> ir.Range:
     return ir.Range.from_min_extent(index, tirx.const(1, index.ty))
 
 
-def _indices(window: Window, within: Sequence[Any]) -> list[Any]:
+def indices_of(window: Window, within: Sequence[Any]) -> list[Any]:
     dtype, local = window.buffer.shape[0].ty, iter(within)
     return [span.first(dtype) + (next(local) if span.extent > 1 else 0) for span in window.region]
 

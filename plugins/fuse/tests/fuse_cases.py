@@ -166,6 +166,58 @@ def attention(rows=77, keys=141, mask=None, shared=1, largest=te.max, dtype="flo
     return [q, k, v, *[given] * (mask in ("additive", "boolean")), y]
 
 
+def narrow_attention(rows=77, keys=141, width=64, is_causal=True, dtype="float16", heads=(2, 1)):
+    """As on tensor cores: both products take 16 bits. `heads` are the queries' and the keys'."""
+    sizes = {extent: size(extent) for extent in (rows, keys)}
+    rows, keys, shared = sizes[rows], sizes[keys], heads[0] // heads[1]
+    q = te.placeholder((heads[0], rows, width), dtype, "q")
+    k, v = (te.placeholder((heads[1], keys, width), dtype, name) for name in "kv")
+    d, a, b, c = over(width), over(keys), over(keys), over(keys)
+
+    def product(x, y, axis):
+        return te.sum(x.astype("float32") * y.astype("float32"), axis)
+
+    def logit(h, i, j):
+        x = s[h, i, j] * width**-0.5
+        return tirx.Select(j <= i, x, tirx.const(-math.inf, "float32")) if is_causal else x
+
+    square = heads[0], rows, keys
+    s = te.compute(square, lambda h, i, j: product(q[h, i, d], k[h // shared, j, d], d), "s")
+    m = te.compute(square, logit, "m")
+    top = te.compute(square[:2], lambda h, i: te.max(m[h, i, a], a), "top")
+    p = te.compute(square, lambda h, i, j: te.exp(m[h, i, j] - top[h, i]), "p")
+    total = te.compute(square[:2], lambda h, i: te.sum(p[h, i, b], b), "total")
+    w = te.compute(square, lambda h, i, j: (p[h, i, j] / total[h, i]).astype(dtype), "w")
+    o = te.compute(q.shape, lambda h, i, j: product(w[h, i, c], v[h // shared, c, j], c), "o")
+    return [q, k, v, te.compute(q.shape, lambda *i: o(*i).astype(dtype), "y")]
+
+
+def siblings(rows=70, columns=96, depth=160):
+    """Three products of one input, each with its bias."""
+    x, tensors = te.placeholder((size(rows), depth), "float16", "x"), []
+
+    def dense(name):
+        w, k = te.placeholder((columns, depth), "float16", f"w{name}"), over(depth)
+        bias, shape = te.placeholder((columns,), "float16", f"b{name}"), (x.shape[0], columns)
+        sums = te.compute(
+            shape, lambda i, j: te.sum(x[i, k].astype("float32") * w[j, k].astype("float32"), k)
+        )
+        tensors.extend([w, bias])
+        return te.compute(shape, lambda i, j: (sums[i, j] + bias[j]).astype("float16"), name)
+
+    results = list(map(dense, "qkv"))
+    return [x, *tensors, *results]
+
+
+def residual_and_norm(rows=37, columns=1024):
+    x, y = (te.placeholder((size(rows), columns), "float16", name) for name in "xy")
+    h, k = te.compute(x.shape, lambda i, j: x[i, j] + y[i, j], "h"), over(columns)
+    wide = te.compute(x.shape, lambda i, j: h[i, j].astype("float32"), "wide")
+    squares = te.compute(x.shape[:1], lambda i: te.sum(wide[i, k] * wide[i, k], k), "squares")
+    scale = te.compute(x.shape[:1], lambda i: te.rsqrt(squares[i] / columns + 1e-6), "scale")
+    return [x, y, h, te.compute(x.shape, lambda i, j: (wide[i, j] * scale[i]).astype("float16"))]
+
+
 def centred_attention():
     """Its sums depend on each other, and not as a softmax's do."""
     x, y, squared = _distances(60, 150, 16)

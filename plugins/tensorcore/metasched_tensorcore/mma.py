@@ -4,6 +4,7 @@ Each tile is two by two quarters, and a lane holds one piece of each: a register
 two of the accumulator. `ldmatrix` loads four quarters, and `mma.sync` multiplies four by two.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -12,7 +13,7 @@ from .intrinsics import LAYOUTS, Instruction, oriented
 from .lanes import FRAGMENT, HALVES
 from .ptx import REGISTERS, TYPES, call
 
-_QUARTERS = [(row, column) for column in HALVES for row in HALVES]
+QUARTERS = [(row, column) for column in HALVES for row in HALVES]
 
 _LOAD = """
 __forceinline__ __device__ void {name}(void* r0, void* r1, void* r2, void* r3, void* row) {{
@@ -39,28 +40,38 @@ class Mma(Instruction):
 
     def call_load(self, side: int, layout: str, memory: Any, tile: Any) -> tirx.Stmt:
         # A piece runs along the depth, so a quarter that is stored the other way is transposed.
-        trans = "" if layout == LAYOUTS[side] else ".trans"
-        name, (rows, columns) = f"ldmatrix{trans}".replace(".", "_"), memory.shape
+        transposes, (rows, columns) = layout != LAYOUTS[side], memory.shape
 
         def load(lane: Any) -> tirx.Stmt:
             # Each eight lanes point to the rows of one quarter.
             offset = lane % rows * memory.strides[0] + lane // rows * (width := columns // 2)
             row = memory.access_ptr("r", ptr_type=str(memory.dtype), offset=offset, extent=width)
-            registers = (self.lanes.pointer(tile, lane, *quarter) for quarter in _QUARTERS)
-            return call(name, _LOAD, *registers, row, trans=trans)
+            registers = [self.lanes.pointer(tile, lane, *quarter) for quarter in QUARTERS]
+            return load_quarters(registers, row, transposes=transposes)
 
         return self.lanes.on_each(load)
 
     def call_multiply(self, left: str, right: str, a: Any, b: Any, c: Any) -> tirx.Stmt:
-        (m, n, k), pointer = self.shape, self.lanes.pointer
-        types = ".".join(TYPES[dtype] for dtype in (self.total, *self.operands, self.total))
-        fields = {"ptx": f"m{m}n{n // 2}k{k}.row.col.{types}", **REGISTERS[self.total]}
+        pointer = self.lanes.pointer
 
         def half(lane: Any, j: int) -> tirx.Stmt:
             sums = [pointer(c, lane, i, j) for i in HALVES]
-            lefts = [pointer(a, lane, *oriented(left, i, k)) for i, k in _QUARTERS]
+            lefts = [pointer(a, lane, *oriented(left, i, k)) for i, k in QUARTERS]
             rights = [pointer(b, lane, *oriented(right, k, j)) for k in HALVES]
-            name = "_".join(["mma", *self.operands])
-            return call(name, _MULTIPLY, *sums, *lefts, *rights, **fields)
+            return self.multiply_half(sums, lefts, rights)
 
         return self.lanes.on_each(lambda lane: tirx.stmt_seq(*(half(lane, j) for j in HALVES)))
+
+    def multiply_half(
+        self, sums: Sequence[Any], lefts: Sequence[Any], rights: Sequence[Any]
+    ) -> tirx.Stmt:
+        """From pointers to a lane's pieces of two, four and two quarters."""
+        m, n, k = self.shape
+        types = ".".join(TYPES[dtype] for dtype in (self.total, *self.operands, self.total))
+        fields = {"ptx": f"m{m}n{n // 2}k{k}.row.col.{types}", **REGISTERS[self.total]}
+        return call("_".join(["mma", *self.operands]), _MULTIPLY, *sums, *lefts, *rights, **fields)
+
+
+def load_quarters(registers: Sequence[Any], row: Any, *, transposes: bool) -> tirx.Stmt:
+    trans = ".trans" * transposes
+    return call(f"ldmatrix{trans}".replace(".", "_"), _LOAD, *registers, row, trans=trans)

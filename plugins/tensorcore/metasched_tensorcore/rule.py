@@ -2,12 +2,24 @@
 
 import math
 
-from metasched.rules import Block, Choice, Contraction, GpuTarget, Plan, Role, Rule, Schedule
+from metasched.rules import (
+    Block,
+    Choice,
+    Contraction,
+    GpuTarget,
+    MatrixUnit,
+    Plan,
+    Role,
+    Rule,
+    Schedule,
+    Target,
+)
 
 from . import fragments
 from .gemm import Gemm
 from .instructions import INSTRUCTIONS, families
 from .rewriting import rewrite
+from .units import units
 from .warp_tiles import WarpTiles
 from .warpgroup_tiles import WarpgroupTiles
 
@@ -19,6 +31,9 @@ class UseTensorCore(Rule):
 
     name = "use-tensor-core"
     calls = ("gpu-tiling", "stage-shared")
+
+    def matrix_units(self, dtype: str, target: Target) -> list[MatrixUnit]:
+        return units(dtype, target) if isinstance(target, GpuTarget) else []
 
     def plan(self, sch: Schedule, block: Block) -> None:
         product, target = Contraction.of(sch.info(block)), sch.target
@@ -65,7 +80,7 @@ class UseTensorCore(Rule):
         sch.tensorize(sch.loops(sch.decompose_reduction(block, stages))[-2], instruction.fill)
         sch.tensorize(plan.roles[Role.LANE][0], instruction.multiply(*layouts))
         if is_async:
-            sch.annotate(stages, "cuda.async_stages", depth)
+            sch.annotate(stages, GpuTarget.FETCH_AHEAD, depth)
         elif depth > 1:  # Two fetches, which run ahead, and then the loop over the steps.
             sch.annotate(stages, "software_pipeline_stage", [0, 0, depth - 1])
             sch.annotate(stages, "software_pipeline_order", [0, 1, 2])

@@ -16,7 +16,7 @@ from .groups import Group, Index
 
 _ALIGNMENT = 16  # In bytes, of each row's start.
 _STRIPS = (32, 64, 128)  # The bytes in a swizzled row.
-_MAX_RANK, _MAX_BOX, _MAX_STEP = 5, 256, 8
+MAX_RANK, MAX_BOX, _MAX_STEP = 5, 256, 8
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,8 @@ def _window(element: ir.TensorLoad, tile: dict[ir.Var, int], alignment: int) -> 
     rank = sum(constant(size) != 1 or n > 1 for size, n in zip(shape, box, strict=True))
     is_legal = (
         list(map(id, order)) == list(map(id, tile))
-        and (box[-1] > 1 and steps[-1] == 1 and rank <= _MAX_RANK)
-        and all(0 < s <= _MAX_STEP and n * s <= _MAX_BOX for n, s in zip(box, steps, strict=True))
+        and (box[-1] > 1 and steps[-1] == 1 and rank <= MAX_RANK)
+        and all(0 < s <= _MAX_STEP and n * s <= MAX_BOX for n, s in zip(box, steps, strict=True))
         and all(analyzer.can_prove(start % alignment == 0) for start in starts)
     )
     return Window(element, tuple(box), tuple(steps)) if is_legal else None

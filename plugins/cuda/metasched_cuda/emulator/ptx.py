@@ -23,6 +23,8 @@ _FUNCTIONS = {
     rf"st\.{_SHARED}(?:\.v[24])?\.[bfsu]32": "store",
     r"selp\.[bsu]32": "select",
     r"setp\.ne\.[bsu]32": "differ",
+    r"(max|min)\.NaN\.f32": r"\1_or_nan",
+    r"ex2\.approx\.ftz\.f32": "power_of_two",
     r"bar\.sync": "bar_sync",
     r"fence\.proxy\.async(?:\.shared::cta)?": "proxy_fence",
     rf"mbarrier\.init\.{_SHARED}\.b64": "init",

@@ -8,6 +8,7 @@ They run once the blocks are gone and each buffer has its final size. A rule ask
     `cuda.matrix_descriptor(p)`     an external call, for what wgmma must know of such a tile
     `cuda.box` on a loop            to have TMA make the loop's copy
     `cuda.async_stages` on a loop   to fetch that many iterations' tiles at once
+    `cuda.await_products` on a loop to wait for the wgmma in it; 1 if they add to their sums
 
 The 8-bit tiles that WMMA loads are always rearranged, so that they are aligned.
 """
@@ -17,6 +18,7 @@ from tvm import ir, tirx
 from .boxes import stored_in_bulk, with_tensor_maps
 from .fragments import dealt_to_threads
 from .pipeline import pipelined
+from .products import awaited
 from .shared_layouts import swizzled, with_aligned_tiles
 from .vectors import with_vector_accesses
 
@@ -26,6 +28,7 @@ PASSES = (
     with_aligned_tiles,
     swizzled,
     pipelined,
+    awaited,
     stored_in_bulk,
     with_tensor_maps,
 )

@@ -19,21 +19,15 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from metasched.rules import find, substitute
+from metasched.rules import GpuTarget, find, substitute
 
 from . import boxes, ptx
 from .async_copies import asynchronous
 from .offsets import flat, moved, span
+from .products import has_unawaited, one_behind
 from .shared_layouts import has_descriptors
 
-STAGES = "cuda.async_stages"
-
-_PIN = """
-__forceinline__ __device__ void {name}({type}* sum) {{
-  asm volatile("" : "+{kind}"(*sum) :: "memory");
-}}
-"""
-_REGISTERS = {"float32": {"type": "float", "kind": "f"}, "int32": {"type": "int", "kind": "r"}}
+STAGES = GpuTarget.FETCH_AHEAD
 
 
 def pipelined(body: tirx.Stmt) -> Any:
@@ -42,7 +36,7 @@ def pipelined(body: tirx.Stmt) -> Any:
 
 
 def _pipeline(loop: tirx.For) -> tirx.Stmt:
-    stages, k, is_wgmma = int(loop.annotations[STAGES]), loop.loop_var, has_descriptors(loop)
+    stages, k, is_wgmma = int(loop.annotations[STAGES]), loop.loop_var, has_unawaited(loop)
     ahead = stages - 1 - is_wgmma
     rings, fetches, compute = _in_rings(loop, stages)
     if ahead < 1 or not rings:
@@ -54,9 +48,9 @@ def _pipeline(loop: tirx.For) -> tirx.Stmt:
     commit = [ptx.instruction("cp.async.commit_group")] if by_threads else []
     wait = [ptx.instruction(f"cp.async.wait_group {ahead - 1}")] if by_threads else []
     after: list[tirx.Stmt] = []
+    wait += [ptx.proxy_fence()] if by_threads and has_descriptors(loop) else []
     if is_wgmma:
-        wait += [ptx.proxy_fence()] if by_threads else []
-        compute, after = _one_behind(compute)
+        compute, after = one_behind(compute)
         after.append(barrier)  # Other buffers may then take the rings' place.
 
     def fetch(at: Any) -> list[tirx.Stmt]:
@@ -65,14 +59,14 @@ def _pipeline(loop: tirx.For) -> tirx.Stmt:
         return [*(tirx.IfThenElse(at < loop.extent, x, None) for x in each), *commit]
 
     iteration = *wait, barrier, *fetch(k + ahead), *arrivals.wait, *compute
-    first = ir.Var("first", k.ty)
+    first, is_rolled = ir.Var("first", k.ty), is_wgmma or "disable_unroll" in loop.annotations
     return tirx.stmt_seq(
         *map(tirx.AllocBuffer, rings),
         *arrivals.set_up,
         barrier,  # The rings may lie in memory that was in use until now.
         _repeat(first, ahead, fetch(first), {}),
         # A copy of wgmma's iteration saves nothing, and is more code for a short kernel to load.
-        _repeat(k, loop.extent, iteration, {"disable_unroll": True} if is_wgmma else {}),
+        _repeat(k, loop.extent, iteration, {"disable_unroll": True} if is_rolled else {}),
         *after,
     )
 
@@ -95,23 +89,6 @@ def _in_rings(loop: tirx.For, stages: int) -> tuple[list[ir.Var], list[Any], lis
 
 def _is_tile(statement: tirx.Stmt) -> bool:
     return isinstance(statement, tirx.AllocBuffer) and statement.buffer.scope().startswith("shared")
-
-
-def _one_behind(products: Sequence[tirx.Stmt]) -> tuple[list[tirx.Stmt], list[tirx.Stmt]]:
-    """An iteration that waits only for the last one's wgmma, and what must follow the loop."""
-    iteration = [
-        ptx.instruction("wgmma.fence.sync.aligned"),
-        *products,
-        ptx.instruction("wgmma.commit_group.sync.aligned"),
-        ptx.instruction("wgmma.wait_group.sync.aligned 1"),
-    ]
-    after = [ptx.instruction("wgmma.wait_group.sync.aligned 0")]
-    # Unless the wait seems to change each sum, nvcc may read one before it.
-    for sums in dict.fromkeys(load.source for load in find(list(products), ir.TensorLoad)):
-        n, dtype = ir.Var("n", "int32"), str(sums.dtype)
-        pin = ptx.call(f"pin_{dtype}", _PIN, tirx.address_of(sums[n]), **_REGISTERS[dtype])
-        after.append(tirx.For(n, 0, span(sums), tirx.ForKind.UNROLLED, pin))
-    return iteration, after
 
 
 def _at(statements: list[tirx.Stmt], k: ir.Var, at: Any) -> Any:

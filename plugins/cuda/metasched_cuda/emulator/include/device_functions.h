@@ -96,6 +96,7 @@ __device__ inline Result max(A a, B b) {
   return Result(a) > Result(b) || b != b ? a : b;
 }
 
+__device__ inline float __fsub_rn(float a, float b) { return a - b; }
 __device__ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 __device__ inline double rsqrt(double x) { return 1 / sqrt(x); }
 __device__ inline int __popc(unsigned x) { return __builtin_popcount(x); }

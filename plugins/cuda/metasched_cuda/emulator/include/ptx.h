@@ -78,6 +78,18 @@ __device__ inline void select(T& result, uint32_t yes, uint32_t no, bool conditi
 
 __device__ inline void differ(bool& result, uint32_t a, uint32_t b) { result = a != b; }
 
+__device__ inline void max_or_nan(float& result, float a, float b) {
+  result = a != a || b != b ? NAN : max(a, b);
+}
+
+__device__ inline void min_or_nan(float& result, float a, float b) {
+  result = a != a || b != b ? NAN : min(a, b);
+}
+
+__device__ inline void power_of_two(float& result, float power) {
+  result = power < -126 ? 0 : exp2f(power);
+}
+
 __device__ inline void bar_sync(unsigned id, unsigned count, int line = __builtin_LINE()) {
   named_barrier(id, count, line);
 }
