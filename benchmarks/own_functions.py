@@ -37,7 +37,7 @@ def response(xx, yy, xy):
 
 def causal_attention(q, k, v):
     scores = q @ k.mT * q.shape[-1] ** -0.5
-    is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    is_seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
     return scores.masked_fill(~is_seen, -math.inf).softmax(-1) @ v
 
 

@@ -8,6 +8,7 @@ rules:
   - use: tile-recurrence
   - use: skip-zeros
   - use: split-reduction
+  - use: fuse-rows
   - use: auto-inline
   - use: fast-math
   - use: cross-thread-reduction

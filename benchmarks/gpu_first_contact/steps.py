@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import metasched
+import programs
 import versus
 from kit import CHECKOUT
 from metasched.quick_import import without_torch
@@ -26,6 +27,10 @@ from running import Found, Step
 
 SPACES = sorted(path.stem for path in CHECKOUT.glob("spaces/cuda*.yaml"))
 FASTEST = "cuda-tensorcore"
+FUNCTIONS = [
+    *("gaussian_sum", "harris", "blur", "lennard_jones", "causal_attention"),
+    *("linear_cross_entropy", "manhattan", "swiglu"),
+]
 LIBRARIES = ("torch", "cupy")
 DENSE, TINY = (1024, 4096, 1024), (16, 32, 16)
 """m, n and k of float16 matmuls. The first is BERT-large's."""
@@ -73,6 +78,17 @@ def plan(setting: Setting) -> list[Step]:
     on_torch = {"needs": "torch", "holds_gpu": True}
     return [
         step("machine", 30, machine),
+        step("torch: replay", 90, programs.replay, **on_torch),
+        step("torch: attention", 150, programs.attention, **on_torch),
+        step("torch: bert 1x128", 240, programs.bert, 1, **on_torch),
+        *(step(f"torch: function {x}", 80, programs.function, x, **on_torch) for x in FUNCTIONS),
+        step("torch: training", 120, programs.training, **on_torch),
+        step("torch: bert 8x128", 240, programs.bert, 8, **on_torch),
+        *(
+            step(f"torch: tune bert in {x}", 200, programs.tuned_bert, x, 120, needs="torch")
+            for x in SPACES
+        ),
+        step("torch: scaling on the CPU", 120, programs.scaling, needs="torch"),
         step("model", 100, model, needs="onnxruntime", holds_gpu=True),
         *(step(f"check {w} in {s}", 50, check, w, s) for w in checked for s in spaces),
         step("table: build", 150, defaults, table),

@@ -36,13 +36,13 @@ def compare(product: Product, artifacts: Sequence[Path]) -> list[float]:
             raise metasched.WrongResult(f"{product} has a relative error of {error}")
         contenders.append([partial(kernel, x, *bias, out=y) for kernel in kernels])
     contenders += zip(*(product.peers(torch, x, own, *bias) for own in copies), strict=True)
-    timers = [_timer(torch, calls) for calls in contenders]
-    rounds = [[timer() for timer in timers] for _ in range(_ROUNDS)]
+    timers = [timer(torch, calls) for calls in contenders]
+    rounds = [[each() for each in timers] for _ in range(_ROUNDS)]
     times = list(map(statistics.median, zip(*rounds, strict=True)))
     return [*times[: len(artifacts)], min(times[len(artifacts) :])]
 
 
-def _timer(torch, calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
+def timer(torch, calls: Sequence[Callable[[], object]]) -> Callable[[], float]:
     count, graph, stream = (
         max(len(calls), _LEAST_CALLS),
         torch.cuda.CUDAGraph(),

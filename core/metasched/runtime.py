@@ -8,9 +8,10 @@ from metasched_runtime import load as load
 from metasched_runtime.arrays import DeviceArray
 from metasched_runtime.artifact import MANIFEST, Artifact, file_digest
 from metasched_runtime.cpu import LIBRARY, CpuExecutable, open_linked
-from metasched_runtime.dlpack import address_of, as_array
+from metasched_runtime.dlpack import as_array
 from metasched_runtime.executable import WEIGHTS_INDEX
 from metasched_runtime.frameworks import open_part, torch_namespaces
+from metasched_runtime.kernel import refuse_gradients
 from metasched_runtime.native import let_pool_sleep
 from metasched_runtime.native.build import C_HEADER, NATIVE_LIBRARY, native_command
 from metasched_runtime.native.openmp import OpenMp
@@ -18,7 +19,7 @@ from metasched_runtime.parts import PLAN
 from metasched_runtime.signature import Argument as Argument
 from metasched_runtime.signature import Array as Array
 from metasched_runtime.signature import Signature as Signature
-from metasched_runtime.state import STATE, serialised
+from metasched_runtime.state import STATE, State, serialised, state_offsets, state_views
 from metasched_runtime.tensors import GIVES_TENSORS, as_tensor
 
 __all__ = [
@@ -34,7 +35,7 @@ __all__ = [
     "CpuExecutable",
     "DeviceArray",
     "OpenMp",
-    "address_of",
+    "State",
     "as_array",
     "as_tensor",
     "file_digest",
@@ -43,6 +44,9 @@ __all__ = [
     "native_command",
     "open_linked",
     "open_part",
+    "refuse_gradients",
     "serialised",
+    "state_offsets",
+    "state_views",
     "torch_namespaces",
 ]

@@ -1,7 +1,7 @@
 """Arrays that start on a cache line, where vector loads and stores are fastest."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,15 @@ def empty(shape: int | tuple[int, ...], dtype: np.typing.DTypeLike = "float32") 
 class DeviceArray:
     """A back end's view of device memory, with as much of an array's interface as a call uses."""
 
+    is_checked_there = False
+    """Whether the device itself refuses an index in it that is out of range."""
+
     def empty(self, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> Any:
         """A new one on the same device."""
+        raise NotImplementedError
+
+    def grown(self, pasts: Sequence[Any], axis: int, length: int) -> tuple[list[Any], Any]:
+        """As `Caches.grown`, on the device. It is the first of `pasts`."""
         raise NotImplementedError
 
 

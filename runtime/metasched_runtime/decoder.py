@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from metasched_runtime.arrays import empty
+from metasched_runtime.arrays import DeviceArray, empty_beside
 from metasched_runtime.caches import Caches
 from metasched_runtime.executable import Executable
 from metasched_runtime.kernel import Kernel, by_name, checked_input, checked_output, viewed
@@ -77,18 +77,21 @@ class Decoder(Kernel):
     def _advance(self, inputs: list[Array], call: Resolved) -> list[Array]:
         sizes, adapt = call.values, self._executable.adapt
         results: list[Any] = [None] * len(self.outputs)
+        given = [inputs[n] for n, _ in self._other_inputs]
         for n, argument in self._other_inputs:
             inputs[n] = adapt(checked_input(argument.at(sizes), inputs[n]))
         for n, argument in self._other_outputs:
-            results[n] = empty(argument.at(sizes).shape, argument.dtype)
+            results[n] = empty_beside(given, argument.at(sizes).shape, argument.dtype)
         outputs = [None if x is None else adapt(x) for x in results]
         for present, dtype, pasts, presents in self._groups:
             for n in (n for n in pasts if inputs[n].dtype != dtype):
                 checked_input(call.inputs[n], inputs[n])  # It says what is wrong.
             axis, arrays = present.cache_axis, [inputs[n] for n in pasts]
-            before, caches = Caches.grown(
-                arrays, axis, value_of(present.extents[axis], sizes), adapt
-            )
+            length = value_of(present.extents[axis], sizes)
+            if isinstance(arrays[0], DeviceArray):
+                before, caches = arrays[0].grown(arrays, axis, length)
+            else:
+                before, caches = Caches.grown(arrays, axis, length, adapt)
             for n, tensor in zip(pasts, before, strict=True):
                 inputs[n] = tensor
             for n, tensor, view in zip(presents, caches.tensors, caches.views(), strict=True):

@@ -16,10 +16,9 @@ _CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+_address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-"""Of what a capsule holds, given the capsule and its name."""
 
 
 def as_array(value: Any) -> Array:
@@ -36,7 +35,7 @@ def as_array(value: Any) -> Array:
 def type_code(capsule: Any) -> ctypes.c_uint8:
     """The field itself, so that it can be changed."""
     name = _name_of(capsule)
-    return ctypes.c_uint8.from_address(address_of(capsule, name) + _CODE_OFFSETS[name])
+    return ctypes.c_uint8.from_address(_address_of(capsule, name) + _CODE_OFFSETS[name])
 
 
 class _AsBits:

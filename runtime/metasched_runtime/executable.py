@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from metasched_runtime.signature import Array
+from metasched_runtime.signature import Argument, Array
+from metasched_runtime.state import State
 
 if TYPE_CHECKING:
     from metasched_runtime.kernel import Kernel
@@ -46,6 +47,10 @@ class Executable(ABC):
     ) -> "Kernel":
         """What `load` returns. A back end wraps the kernel here to take its device's own arrays."""
         return make(constants)
+
+    def state(self, arguments: Sequence[Argument], initial: Array) -> State:
+        """What keeps a model's state between calls. A device may keep it in its own memory."""
+        return State(arguments, initial)
 
     def keep(self, array: Array) -> None:  # noqa: B027
         """Every call will `adapt` this very input, unchanged. A device need copy it only once."""

@@ -124,6 +124,16 @@ class Kernel:
         if not self._may_skip_checks or not self._took(inputs, outputs):
             self(*inputs, out=tuple(outputs))
 
+    def direct(self, shapes: tuple[Shape, ...]) -> tuple[Callable[..., object], Resolved] | None:
+        """For a back end's own shortcut: the compiled code for such inputs, and what it takes.
+
+        None if a call needs more of Python than checks.
+        """
+        is_plain = type(self) is Kernel and not self._bound and not self._updated
+        if not is_plain or len(shapes) != len(self.inputs):
+            return None
+        return self._run, self._resolve(shapes)
+
     def _took(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
         try:
             self._run(*self._resolve(tuple([x.shape for x in inputs])).sizes, *inputs, *outputs)
@@ -253,7 +263,8 @@ def checked_input(argument: Argument, value: Any) -> Any:
     else:
         value = _array(argument, value)
         value = value if _is_plain(value) else aligned(value)
-    if (accepted := argument.accepted) and np.size(value):
+    is_checked = getattr(value, "is_checked_there", False)
+    if (accepted := argument.accepted) and not is_checked and np.size(value):
         (floor, limit), low, high = accepted, int(np.min(value)), int(np.max(value))
         if low < floor or high >= limit:
             wanted = {"below": f"below {limit}", "above": f"at least {floor}", None: ""}

@@ -1,5 +1,6 @@
 """`load`, which opens an artifact."""
 
+import functools
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from metasched_runtime.errors import ArtifactError, UsageError
 from metasched_runtime.executable import WEIGHTS, Executable
 from metasched_runtime.kernel import Kernel
 from metasched_runtime.parts import PLAN, Parts
-from metasched_runtime.state import STATE, State
+from metasched_runtime.state import STATE
 from metasched_runtime.tensors import GIVES_TENSORS, GivingTensors
 from metasched_runtime.variants import Variants
 
@@ -43,19 +44,24 @@ def load(
         raise UsageError(f"threads must be a whole number of 1 or more, not {threads!r}.")
     artifact = Artifact.read(Path(path))
     pairs = list(zip(_open(artifact, threads), artifact.signatures, strict=True))
-    arguments = artifact.signatures[0].state
-    state = State(arguments, np.fromfile(artifact.files[STATE], np.uint8)) if arguments else None
+    first, arguments = pairs[0][0], artifact.signatures[0].state
+    state = (
+        first.state(arguments, np.fromfile(artifact.files[STATE], np.uint8)) if arguments else None
+    )
     kinds = [Decoder if any(a.extends for a in x.outputs) else Kernel for x in artifact.signatures]
 
     def joined(numbers: Iterable[int], bound: Mapping[str, Any]) -> Kernel:
         kernels = [kinds[n](artifact.name, *pairs[n], bound, state) for n in numbers]
         return kernels[0] if len(kernels) == 1 else Variants(kernels)
 
+    def served(numbers: Iterable[int], given: Mapping[str, Any] | None = None) -> Kernel:
+        return first.serve(functools.partial(joined, numbers), given or {})
+
     if PLAN in artifact.files:
         threads = threads or min(artifact.target.get("threads", 1), host.cores())
-        kernel: Kernel = Parts(artifact, lambda numbers: joined(numbers, {}), constants, threads)
+        kernel: Kernel = Parts(artifact, served, constants, threads)
     else:
-        kernel = pairs[0][0].serve(lambda bound: joined(range(len(pairs)), bound), constants or {})
+        kernel = served(range(len(pairs)), constants)
     kernel = GivingTensors(kernel) if GIVES_TENSORS in artifact.files else kernel
     kernel.notes = artifact.notes
     return kernel

@@ -81,9 +81,13 @@ class Parts(Kernel):
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         pairs = zip(self.inputs, inputs, strict=True)
-        values = self._bound | {a.name: viewed(a, value) for a, value in pairs}
+        values = self._bound | {a.name: x if self._takes(x) else viewed(a, x) for a, x in pairs}
         _follow(self._steps, values)
         return [values[argument.name] for argument in self.outputs]
+
+    def _takes(self, value: Any) -> bool:
+        """As it is: PyTorch's parts, and the kernels between them, can keep it on the GPU."""
+        return self._package == "torch" and getattr(value, "is_cuda", False)
 
     def _runner(self, kernel: Kernel | None, path: Path | None, threads: int) -> frameworks.Run:
         if path is None:

@@ -4,6 +4,7 @@ The compiled code is a pure function, from the inputs and the state to the outpu
 state. So there are two copies of the state, which change roles once a call has succeeded.
 """
 
+import itertools
 import os
 import threading
 import weakref
@@ -24,13 +25,13 @@ _alive: "weakref.WeakSet[State]" = weakref.WeakSet()
 def serialised(arguments: Sequence[Argument], values: Mapping[str, Array]) -> Array:
     """The content of the file `STATE`."""
     memory = np.zeros(sum(map(_padded, arguments)), np.uint8)
-    for argument, view in zip(arguments, _views(arguments, memory), strict=True):
+    for argument, view in zip(arguments, state_views(arguments, memory), strict=True):
         view[...] = values[argument.name]
     return memory
 
 
 class State:
-    """One for each loaded model, shared by all its shapes."""
+    """What a loaded model keeps between calls. All its shapes share it."""
 
     def __init__(self, arguments: Sequence[Argument], initial: Array) -> None:
         self._arguments = arguments
@@ -44,7 +45,7 @@ class State:
         self, run: Callable[..., object], adapt: Callable[[Array], Any], inputs: int
     ) -> Callable[..., object]:
         """`run` without its arguments for the state, which come after `inputs` others."""
-        copies = [list(map(adapt, _views(self._arguments, copy))) for copy in self._copies]
+        copies = [list(map(adapt, state_views(self._arguments, copy))) for copy in self._copies]
 
         def advance(*values: Any) -> None:
             with self._lock:
@@ -62,15 +63,19 @@ class State:
 
     def values(self) -> dict[str, Array]:
         with self._lock:
-            views = _views(self._arguments, self._copies[self._current].copy())
+            views = state_views(self._arguments, self._copies[self._current].copy())
         return {argument.name: view for argument, view in zip(self._arguments, views, strict=True)}
 
 
-def _views(arguments: Sequence[Argument], memory: Array) -> Iterator[Array]:
-    offset = 0
-    for argument in arguments:
+def state_views(arguments: Sequence[Argument], memory: Array) -> Iterator[Array]:
+    """Each part of a model's state, in memory that is laid out as the file `STATE`."""
+    for argument, offset in zip(arguments, state_offsets(arguments), strict=True):
         yield np.ndarray(argument.shape, argument.dtype, memory, offset)
-        offset += _padded(argument)
+
+
+def state_offsets(arguments: Sequence[Argument]) -> list[int]:
+    """Where each part of a model's state starts in the file `STATE`."""
+    return list(itertools.accumulate(map(_padded, arguments), initial=0))[:-1]
 
 
 def _padded(argument: Argument) -> int:

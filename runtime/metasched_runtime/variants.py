@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from metasched_runtime.decoder import Decoder
 from metasched_runtime.errors import UsageError
 from metasched_runtime.kernel import REMEMBERED_SHAPES, Kernel, by_name
-from metasched_runtime.resolving import Shape
+from metasched_runtime.resolving import Resolved, Shape
 
 
 class Variants(Kernel):
@@ -39,6 +39,10 @@ class Variants(Kernel):
 
     def fill(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         self._choose(tuple([x.shape for x in inputs])).fill(inputs, outputs)
+
+    def direct(self, shapes: tuple[Shape, ...]) -> tuple[Callable[..., object], Resolved] | None:
+        is_whole = len(shapes) == len(self._general._parameters)
+        return self._choose(shapes).direct(shapes) if is_whole else None
 
     def __repr__(self) -> str:
         return "\n".join(dict.fromkeys(map(repr, self.variants)))

@@ -35,7 +35,9 @@ def read_program(workload: WorkloadLike, settings: Settings, registry: Registry)
         return dataclasses.replace(
             options,
             multiplies_halves=backend.multiplies_halves,
+            saves_launches=backend.saves_launches,
             extends_caches=backend.extends_caches,
+            offset_multiple=backend.offset_multiple,
         )
 
     if isinstance(workload, os.PathLike):

@@ -51,6 +51,12 @@ static inline uint64_t operand(const Call *call, const Place *place) {
   return place->pool == SCRATCH ? call->scratch + at : at;
 }
 
+static inline size_t bytes_of(const Call *call, const Argument *type) {
+  size_t bytes = (type->bits + 7) / 8;
+  for (int dim = 0; dim < type->rank; dim++) bytes *= call->values[type->shape[dim]];
+  return bytes;
+}
+
 /* Visits each step, until a visit gives other than 0. */
 static inline int walk(const Call *call, Visit visit) {
   for (const Step *step = call->entry->steps; step < call->entry->steps + call->entry->step_count; step++) {

@@ -39,8 +39,12 @@ class Backend(ABC):
     """How much memory the device's runtime may map, on top of a kernel's own limit."""
     multiplies_halves: ClassVar[bool] = True
     """Whether float16 products are faster. If not, a model's float16 intermediates are float32."""
+    saves_launches: ClassVar[bool] = False
+    """Whether a launch is so costly that a model's tasks should take in their neighbours."""
     extends_caches: ClassVar[bool] = False
     """Whether `link` obeys `Argument.extends` and `Place.offset`. If not, caches are copied."""
+    offset_multiple: ClassVar[int] = 1
+    """What every `Place.offset` has to be a multiple of, in bytes."""
 
     @abstractmethod
     def target(self, arch: str | None, threads: int | None) -> Target:

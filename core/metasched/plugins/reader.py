@@ -57,8 +57,12 @@ class ModelOptions:
     """What the float weights of matmuls are rounded to. With None, they stay as they are."""
     multiplies_halves: bool = False
     """As the back end's attribute. If so, a float16 product gets float16 operands."""
+    saves_launches: bool = False
+    """As the back end's attribute."""
     extends_caches: bool = False
     """As the back end's attribute. If not, no output may have `Argument.extends`."""
+    offset_multiple: int = 1
+    """As the back end's attribute."""
     operators: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """The converters that plugins add, by the operators' names."""
 

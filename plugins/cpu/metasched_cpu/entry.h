@@ -126,9 +126,7 @@ static void carry_caches_over(const Call *call) {
   for (int i = 0; i < call->entry->count; i++) {
     const int past = call->entry->arguments[i].past;
     if (past < 0 || call->arguments[i] == call->arguments[past]) continue;
-    const Argument *type = &call->entry->arguments[past];
-    size_t bytes = (type->bits + 7) / 8;
-    for (int dim = 0; dim < type->rank; dim++) bytes *= call->values[type->shape[dim]];
+    const size_t bytes = bytes_of(call, &call->entry->arguments[past]);
     memcpy((void *)call->arguments[i], (void *)call->arguments[past], bytes);
   }
 }

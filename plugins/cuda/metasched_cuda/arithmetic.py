@@ -51,7 +51,7 @@ def _useful(statement: tirx.Evaluate) -> tirx.Evaluate:
 
 
 def _exponential(call: ir.Call) -> Any:
-    """In `exp(x * s - top)`, a fused multiply-add would leave the rounding error of a huge `top`."""
+    """In `exp(x * s - top)`, a fused multiply-add would keep the error of a huge `top`."""
     name = call.args[0].value if is_call(call, "call_pure_extern") else None
     if name == GpuTarget.SOFTMAX_WEIGHT:
         options = {"source_code": _WEIGHT, "return_type": "float32"}

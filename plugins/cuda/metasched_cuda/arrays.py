@@ -1,26 +1,23 @@
-"""A caller's array on the GPU, read through DLPack."""
+"""A caller's array on the GPU, with as much of NumPy's interface as a call's checks use."""
 
-import ctypes
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from ctypes import POINTER, c_int32, c_int64, c_size_t, c_uint8, c_uint16
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from metasched import Array, UsageError
-from metasched.runtime import DeviceArray, address_of
+from metasched.runtime import DeviceArray
 
 from .frameworks import Framework, framework_of
 from .library import DeviceBuffer
+from .module import INDEX_TYPES
+from .queues import Queue
 
-_CUDA = 2
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
-_SAME_STREAM = -1  # Asks the exporter not to synchronise: our work follows its own on its stream.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 """What TVM assumes of a buffer, in choosing vector loads."""
 
 
@@ -28,31 +25,38 @@ _ALIGNMENT = 64
 class Borrowed(DeviceBuffer):
     """A caller's memory, and where work on it is to be queued."""
 
-    stream: int
-    device: int
+    queue: Queue = field(kw_only=True)
 
 
 class GpuArray(DeviceArray):
-    def __init__(self, original: Any, framework: Framework, stream: int, device: int) -> None:
-        self.original = original
-        self._tensor = framework.detached(original)
-        self._framework, self._stream, self._device = framework, stream, device
-        # NumPy reasons about its addresses. Reading an element of it would crash the process.
-        address, self._layout = _layout(self._tensor)
-        layout = self._layout
-        self.shape, self.dtype = layout.shape, layout.dtype
-        self.strides, self.size = layout.strides, layout.size
-        self.flags = SimpleNamespace(
-            c_contiguous=layout.flags.c_contiguous, aligned=not address % _ALIGNMENT, writeable=True
-        )
-        self.buffer = Borrowed(address, layout.nbytes, stream, device)
+    def __init__(self, original: Any, queue: Queue, *, has_device_checks: bool = True) -> None:
+        self.original, self.queue, framework = original, queue, queue.framework
+        self.dtype, strides, is_plain, _ = framework.describe(original)
+        self.shape, self.strides = tuple(original.shape), tuple(strides)
+        self.size, self._address = math.prod(self.shape), framework.address(original)
+        is_aligned = not self._address % ALIGNMENT
+        self.flags = SimpleNamespace(c_contiguous=is_plain, aligned=is_aligned, writeable=True)
+        self.is_checked_there = has_device_checks and self.dtype.name in INDEX_TYPES
+
+    @property
+    def buffer(self) -> Borrowed:
+        return self.part(0, self.size * self.dtype.itemsize)
+
+    def part(self, offset: int, nbytes: int) -> Borrowed:
+        return Borrowed(self._address + offset, nbytes, self.queue.device, queue=self.queue)
 
     def empty(self, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> "GpuArray":
-        fresh = self._framework.empty(self._tensor, shape, np.dtype(dtype).name)
-        return GpuArray(fresh, self._framework, self._stream, self._device)
+        fresh = self.queue.framework.allocator(shape, np.dtype(dtype).name, self.queue.device)()
+        return GpuArray(fresh, self.queue, has_device_checks=self.is_checked_there)
+
+    def grown(self, pasts: Sequence[Any], axis: int, length: int) -> tuple[list[Any], Any]:
+        from .caches import GpuCaches  # It is made of these.
+
+        return GpuCaches.grown(pasts, axis, length)
 
     def __setitem__(self, index: Any, source: "GpuArray") -> None:
-        self._tensor[index] = source._tensor
+        detached = self.queue.framework.detached
+        detached(self.original)[index] = detached(source.original)
 
     def __array_function__(
         self, function: Callable[..., Any], _: Any, args: Sequence[Any], options: Mapping[str, Any]
@@ -65,56 +69,41 @@ class GpuArray(DeviceArray):
 
     @functools.cached_property
     def _values(self) -> Array:
-        return self._framework.to_host(self._tensor)
+        return on_host(self.original)
 
-
-def is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _CUDA
+    @functools.cached_property
+    def _layout(self) -> Array:
+        """For NumPy to reason about its addresses. Reading an element would crash the process."""
+        interface = {
+            "version": 3,
+            "data": (self._address or ALIGNMENT, False),  # An empty tensor may have no address.
+            "typestr": f"|V{self.dtype.itemsize}",
+            "shape": self.shape,
+            "strides": self.strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def on_host(value: Any) -> Any:
     """A copy of an array that is on the GPU, and anything else as it is."""
-    if not is_on_gpu(value):
-        return value
     framework = framework_of(value)
-    return framework.to_host(framework.detached(value))
+    return framework.to_host(framework.detached(value)) if framework else value
 
 
-def borrowed(values: Sequence[Any]) -> list[Any]:
-    """The arguments of one call, with a `GpuArray` for each that is on the GPU."""
-    found = {n: value for n, value in enumerate(values) if is_on_gpu(value)}
-    places = {(framework_of(x), x.__dlpack_device__()[1]) for x in found.values()}
+def place_of(values: Sequence[Any]) -> tuple[Framework, int] | None:
+    """The library and the GPU of those that are on one."""
+    owned = ((framework_of(value), value) for value in values)
+    places = {(framework, framework.describe(x).device) for framework, x in owned if framework}
     if len(places) > 1:
         raise UsageError("the GPU arrays of one call must be of one library, and on one GPU.")
-    result = list(values)
-    for framework, device in places:
-        stream = framework.stream(device)
-        for n, value in found.items():
-            result[n] = GpuArray(value, framework, stream, device)
-    return result
+    return next(iter(places), None)
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_size_t), ("device", c_int32 * 2), ("ndim", c_int32),
-        ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("offset", c_size_t),
-    )  # fmt: skip
-
-
-def _layout(tensor: Any) -> tuple[int, Array]:
-    """Its address, and an array of its shape, strides and type there."""
-    capsule = tensor.__dlpack__(stream=_SAME_STREAM)  # It owns what `found` views.
-    found = _DLTensor.from_address(address_of(capsule, b"dltensor"))
-    if found.code not in (*_KINDS, _BOOL) or found.lanes != 1:
-        raise UsageError(f"no kernel takes an array of {tensor.dtype}.")
-    dtype = np.dtype("bool" if found.code == _BOOL else f"{_KINDS[found.code]}{found.bits}")
-    address, steps = found.data + found.offset, found.strides and found.strides[: found.ndim]
-    interface = {
-        "version": 3,
-        "data": (address or _ALIGNMENT, False),  # An empty tensor may have no address.
-        "typestr": f"|V{dtype.itemsize}",
-        "shape": tuple(found.shape[: found.ndim]),
-        "strides": tuple(step * dtype.itemsize for step in steps) if steps else None,
-    }
-    return address, np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+def borrowed(values: Sequence[Any], *, has_device_checks: bool) -> list[Any]:
+    """The arguments of one call, with a `GpuArray` for each that is on the GPU."""
+    if (place := place_of(values)) is None:
+        return list(values)
+    wrap = functools.partial(
+        GpuArray, queue=Queue.current(*place), has_device_checks=has_device_checks
+    )
+    return [wrap(value) if framework_of(value) else value for value in values]

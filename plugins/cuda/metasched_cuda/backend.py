@@ -31,6 +31,8 @@ SOURCE = "kernel.cu"
 class CudaBackend(Backend):
     name = "cuda"
     source_suffix = ".cu"
+    saves_launches = extends_caches = True
+    offset_multiple = 16  # The widest access.
     startup_seconds = 15.0  # A fresh worker has to make a context.
     runtime_bytes = 1 << 40  # The driver maps far more than it touches, so no limit is useful.
 

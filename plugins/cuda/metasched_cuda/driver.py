@@ -46,9 +46,14 @@ def absence() -> str:
 
 @functools.cache
 def hold_context() -> None:
-    """Keep the GPU's context for the life of the process. Else it goes with each closed kernel."""
-    driver = _Driver(DRIVER)
-    driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), driver.device)
+    """Keep the GPU's context for the life of the process. Else it goes with each closed kernel.
+
+    A caller that has a context has chosen its GPU, and should get none on another.
+    """
+    driver, context = _Driver(DRIVER), ctypes.c_void_p()
+    driver.call("cuCtxGetCurrent", ctypes.byref(context))
+    if not context:
+        driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), driver.device)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Render a CudaModule as one self-contained .cu file: its kernels, and the C API of host.cu.in.
 
-nvcc compiles that API and the emulator runs it, all but the timing and the streams.
+nvcc compiles that API and the emulator runs it, all but the timing.
 """
 
 import json
@@ -50,13 +50,21 @@ def _linked(module: CudaModule, names: list[str]) -> str:
         ", ".join(known.get(task_name(n, name), "nullptr") for name in ("run", "prepare"))
         for n in range(len(module.kernels))
     )
+    most = max(len(function.launches) for function in module.functions)
     return Template(_text("entries.cu.in")).substitute(
+        overlaps=int(module.overlaps_launches),
+        graphs=Template(_text("graphs.cu.in")).substitute(most_launches=most),
         tasks=", ".join(f"{{{row}}}" for row in rows),
         entries="\n".join(
-            f'namespace {name} {{ Function function = linked<{n}>("{name}"); }}'
-            for n, name in enumerate(names)
+            f'namespace {name} {{ Function function = linked<{n}>("{name}", {_replays(x):d}); }}'
+            for n, (name, x) in enumerate(zip(names, module.entries, strict=True))
         ),
     )
+
+
+def _replays(entry: Entry) -> bool:
+    """A graph takes about as long to launch as two kernels."""
+    return bool(entry.weight_bytes) and len(entry.steps) > 2
 
 
 def _parameters(entry: Entry) -> tuple[Parameter, ...]:
@@ -89,7 +97,7 @@ class _HostCode:
         }
         self._slots = [
             *(f"parameter[{index}]" for index in range(len(function.parameters))),
-            *(f"workspaces[{index}].memory" for index in range(len(function.workspaces))),
+            *(f"places[{index}]" for index in range(len(function.workspaces))),
         ]
 
     def text(self) -> str:
@@ -106,7 +114,7 @@ class _HostCode:
             *_definition("int set_up()", set_up),
             *_definition("int note_needs(uint64_t* parameter)", needs),
             *_definition("int enqueue(uint64_t* parameter)", enqueue),
-            f'Function function = {{"{function.name}", set_up, note_needs, enqueue, false}};',
+            f'Function function = {{"{function.name}", set_up, note_needs, enqueue}};',
             f"}}  // namespace {function.name}",
         ]
         return "\n".join(lines) + "\n"

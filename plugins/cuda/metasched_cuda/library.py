@@ -14,9 +14,8 @@ import os
 import shutil
 import struct
 import tempfile
-import threading
-from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,10 @@ _FAULTS = frozenset({700, 702, 710, 714, 715, 716, 717, 718, 719})  # A kernel m
 _REFUSALS = frozenset({1, 2, 9, 701})  # A bad argument, or more resources than there are.
 _OUT_OF_MEMORY = 2
 
-_THREADS_STREAM = 2  # This one handle names another stream in each thread.
+_BAD_INDEX = -1
+
+HOME = -1
+"""In place of a GPU's number: the one that was current when the library was first used."""
 
 STRUCT_FORMATS = {
     "bool": "?", "float16": "e", "float32": "f", "float64": "d",
@@ -64,6 +66,7 @@ class DeviceBuffer:
 
     address: int
     nbytes: int
+    device: int = HOME
 
 
 class Library:
@@ -77,13 +80,12 @@ class Library:
         self, path: str | os.PathLike[str], machine_fault: type[Exception] = MachineFault
     ) -> None:
         self._machine_fault = machine_fault
-        self._queue: object = None  # The stream of the latest work, or None for our own calls.
         # The loader knows libraries by path, and would return the old code for a rewritten file.
         with tempfile.TemporaryDirectory(prefix="metasched-") as directory:
             self._dll: ctypes.CDLL | None = ctypes.CDLL(os.fspath(shutil.copy(path, directory)))
         self._buffers: set[DeviceBuffer] = set()
-        #: Whether it has `enqueue` and `set_up`, which an artifact of format 1 does not.
-        self.has_streams = self._has("enqueue")
+        #: Whether it has `starter` and what goes with that. Release 0.1 made libraries without.
+        self.has_streams = self._has("start")
         #: Such as "sm_90a". None for a library that is too old to say.
         self.arch = self._text("architecture") if self._has("architecture") else None
         #: For each function, its parameters' name, dtype, shape (None for a scalar) and nbytes.
@@ -122,16 +124,22 @@ class Library:
 
     def set_up(self) -> None:
         """Load every kernel now, which a function otherwise does at its first call."""
-        if self.has_streams:
+        if self._has("set_up"):
             self._invoke("set_up")
 
-    def allocate(self, nbytes: int) -> DeviceBuffer:
+    def home(self) -> int:
+        """Return the number of the GPU that `HOME` stands for."""
+        number = c_int()
+        self._invoke("home", byref(number))
+        return number.value
+
+    def allocate(self, nbytes: int, device: int = HOME) -> DeviceBuffer:
         """Allocate uninitialised device memory."""
         if nbytes < 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         address = c_void_p()
-        self._invoke("allocate", byref(address), c_size_t(nbytes))
-        buffer = DeviceBuffer(address.value or 0, nbytes)
+        self._invoke("allocate", byref(address), c_size_t(nbytes), device)
+        buffer = DeviceBuffer(address.value or 0, nbytes, device)
         self._buffers.add(buffer)
         return buffer
 
@@ -147,31 +155,67 @@ class Library:
         buffer = into or self.allocate(memoryview(source).nbytes)
         view = _bytes_of(source, buffer)
         host = view.tobytes() if view.readonly else _array_over(view)
-        self._invoke("copy_to_device", c_void_p(buffer.address), host, c_size_t(buffer.nbytes))
+        place, size = c_void_p(buffer.address), c_size_t(buffer.nbytes)
+        self._invoke("copy_to_device", place, host, size, buffer.device)
         return buffer
 
-    def duplicate(self, buffer: DeviceBuffer) -> DeviceBuffer:
-        """Copy a device buffer into a new one."""
-        copy = self.allocate(buffer.nbytes)
-        addresses = c_void_p(copy.address), c_void_p(buffer.address)
-        self._invoke("copy_on_device", *addresses, c_size_t(buffer.nbytes))
-        return copy
+    def duplicate(self, buffer: DeviceBuffer, device: int = HOME) -> DeviceBuffer:
+        """Copy a device buffer into a new one, and wait for that."""
+        self.copy(buffer, duplicate := self.allocate(buffer.nbytes, device), 0)
+        self.wait(device)
+        return duplicate
+
+    def copy(self, source: DeviceBuffer, into: DeviceBuffer, stream: int) -> None:
+        """Queue a copy on a stream of the GPU that has `into`."""
+        places = c_void_p(into.address), c_void_p(source.address)
+        self._invoke(
+            "copy_on_device", *places, c_size_t(into.nbytes), c_void_p(stream), into.device
+        )
 
     def download(self, buffer: DeviceBuffer, into: Any) -> None:
         """Copy a device buffer into writable host memory of the same size."""
         host = _array_over(_bytes_of(into, buffer))
-        self._invoke("copy_to_host", host, c_void_p(buffer.address), c_size_t(buffer.nbytes))
+        place, size = c_void_p(buffer.address), c_size_t(buffer.nbytes)
+        self._invoke("copy_to_host", host, place, size, buffer.device)
 
     def call(self, function: str, arguments: Sequence[DeviceBuffer | float]) -> None:
-        """Run "prepare" or "run", and wait for it to finish."""
-        self._invoke("call", function.encode(), self._pack(function, arguments))
+        """Run "prepare" or "run", and wait for it to finish. Raises `IndexError` for a lookup's."""
+        self._invoke("call", function.encode(), self.pack(function, arguments))
 
-    def enqueue(
-        self, function: str, arguments: Sequence[DeviceBuffer | float], stream: int, device: int
-    ) -> None:
-        """Start a function on a stream of the GPU with that number, and do not wait for it."""
-        packed = self._pack(function, arguments)
-        self._invoke("enqueue", function.encode(), packed, c_void_p(stream), device, stream=stream)
+    def workspace_bytes(self, function: str, packed: bytes) -> int:
+        """Return what `starter` needs for arguments that have the sizes of these."""
+        nbytes = c_size_t()
+        self._invoke("workspace_bytes", function.encode(), packed, byref(nbytes))
+        return nbytes.value
+
+    def starter(self, function: str) -> Callable[[bytes, int, int, int], None]:
+        """Return `start(packed, workspace, stream, device)`, which queues a call and no more."""
+        name, symbol = function.encode(), self._symbol("start")
+        symbol.argtypes = c_char_p, c_char_p, c_void_p, c_void_p, c_int
+
+        def start(packed: bytes, workspace: int, stream: int, device: int) -> None:
+            if status := symbol(name, packed, workspace, stream, device):
+                self._check("start", status)
+
+        return start
+
+    def mark(self, stream: int, device: int) -> None:
+        """Note how far a stream has come."""
+        self._invoke("mark", c_void_p(stream), device)
+
+    def follow(self, stream: int, device: int) -> None:
+        """Have a stream, and not the host, wait for the latest `mark` on its GPU."""
+        self._invoke("follow", c_void_p(stream), device)
+
+    def wait(self, device: int = HOME) -> None:
+        """Wait for all work on a GPU."""
+        self._invoke("wait", device)
+
+    def replays(self) -> int:
+        """Return how many calls have been replayed as CUDA graphs."""
+        count = ctypes.c_int64()
+        self._invoke("replays", byref(count))
+        return count.value
 
     def time(
         self,
@@ -187,19 +231,20 @@ class Library:
         if runs < 1:
             raise ValueError(f"runs must be at least 1, got {runs}")
         milliseconds = c_float()
-        packed = [self._pack(function, each) for each in (arguments, *others)[:runs]]
-        lists = (c_void_p * len(packed))(*map(ctypes.addressof, packed))
+        packed = [self.pack(function, each) for each in (arguments, *others)[:runs]]
+        lists = (c_char_p * len(packed))(*packed)
         name = function.encode()
         self._invoke("time_in_turns", name, lists, len(lists), runs, byref(milliseconds))
         return milliseconds.value / 1000 / runs
 
-    def _pack(self, function: str, arguments: Sequence[DeviceBuffer | float]) -> Any:
+    def pack(self, function: str, arguments: Sequence[DeviceBuffer | float]) -> bytes:
+        """Check the arguments, and encode each in 8 bytes."""
         if function not in self.signatures:
             raise ValueError(f"no function {function!r}; there are {sorted(self.signatures)}")
         parameters = self.signatures[function]
         if len(arguments) != len(parameters):
             raise TypeError(f"{function} takes {len(parameters)} arguments, got {len(arguments)}")
-        return (c_uint64 * len(parameters))(*map(_slot, parameters, arguments))
+        return struct.pack(f"{len(parameters)}Q", *map(_slot, parameters, arguments))
 
     def _has(self, name: str) -> bool:
         return hasattr(self._dll, f"metasched_{name}")
@@ -214,18 +259,15 @@ class Library:
         symbol.restype = c_char_p
         return str(symbol(), errors="replace")
 
-    def _invoke(self, name: str, *arguments: Any, stream: int | None = None) -> None:
-        # Calls share buffers and workspaces, and nothing else orders the work of two streams.
-        queue = (stream, threading.current_thread()) if stream == _THREADS_STREAM else stream
-        if queue != self._queue:
-            self._check("wait", self._symbol("wait")())
-            self._queue = queue
+    def _invoke(self, name: str, *arguments: Any) -> None:
         self._check(name, self._symbol(name)(*arguments))
 
     def _check(self, name: str, status: int) -> None:
         if not status:
             return
         message = self._text("last_error")
+        if status == _BAD_INDEX:
+            raise IndexError(message)
         if status in _FAULTS:
             raise DeviceFault(message)
         # Any kernel would need room for its arguments. Only the workspaces are its own.

@@ -8,8 +8,8 @@ from metasched import ArtifactError, MachineError
 
 from . import driver
 from .architecture import compute_capability
-from .executable import OwnedLibrary
 from .library import CudaError
+from .runs import OwnedLibrary
 
 
 class UnfitGpu(ArtifactError, MachineError):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,20 +18,31 @@ from tvm.tirx.build import codegen_build
 
 from metasched import UsageError
 from metasched.backends import (
+    Bound,
     Compiled,
     Entry,
+    Step,
     as_extent,
     exact_arithmetic,
     size_params,
     without_barriers,
 )
 from metasched.rules import find, is_call
-from metasched.sizes import Extent
+from metasched.sizes import Extent, Size
 
 from . import overlap
 from .architecture import compute_capability
 from .arithmetic import finished
-from .module import CudaModule, Function, Launch, Parameter, TensorMap, Workspace, task_name
+from .module import (
+    INDEX_TYPES,
+    CudaModule,
+    Function,
+    Launch,
+    Parameter,
+    TensorMap,
+    Workspace,
+    task_name,
+)
 from .on_chip import arranged
 from .on_chip.boxes import is_tensor_map
 from .open_buffers import ready_to_shrink
@@ -78,7 +89,23 @@ def lower_linked(kernels: Sequence[Compiled], entries: Sequence[Entry], arch: st
     called = sorted({(step.kernel, entry.function) for entry in entries for step in entry.steps})
     functions = {task_name(n, name): kernels[n].staged.module[name] for n, name in called}
     signatures = tuple(kernel.signature for kernel in kernels)
-    return replace(_lower_functions(functions, arch), kernels=signatures, entries=tuple(entries))
+    checked = tuple(x if x.weight_bytes else _with_bounds(x) for x in entries)
+    return replace(_lower_functions(functions, arch), kernels=signatures, entries=checked)
+
+
+def _with_bounds(entry: Entry) -> Entry:
+    """An operator leaves its indices to the caller, who could not read them without waiting."""
+    arguments = entry.signature.arguments
+    sizes = {argument.name: Size.named(argument.name) for argument in entry.signature.sizes}
+
+    def bounds(step: Step) -> Iterator[Bound]:
+        for operand, place in enumerate(step.places):
+            argument = arguments[int(place.at)]
+            if argument.kind == "input" and argument.accepted and argument.dtype in INDEX_TYPES:
+                yield Bound(operand, *argument.accepted, f"'{argument.name}'")
+
+    steps = (replace(step, bounds=tuple(bounds(step)), sizes=sizes) for step in entry.steps)
+    return replace(entry, steps=tuple(steps))
 
 
 def _lower_functions(functions: dict[str, tirx.PrimFunc], arch: str) -> CudaModule:

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from metasched.backends import Entry, Signature
 from metasched.sizes import Extent
 
+INDEX_TYPES = ("int32", "int64")
+"""Those whose range is checked on the GPU."""
+
 
 @dataclass(frozen=True)
 class Parameter:

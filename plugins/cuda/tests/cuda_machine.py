@@ -18,10 +18,11 @@ MOCKS = Path(__file__).with_name("mocks")
 
 
 class Machine:
-    def __init__(self, folder, capability=90, serial=1, init_status=0):
+    def __init__(self, folder, capability=90, serial=1, init_status=0, is_exclusive=True):
         self.folder, self.lock, self.nvcc = folder, folder / "lock", folder / "nvcc"
         folder.mkdir()
         macros = {"CAPABILITY": capability, "SERIAL": serial, "INIT_STATUS": init_status}
+        macros["MODE"] = "LOCK_EX" if is_exclusive else "LOCK_SH"
         flags = [f"-D{k}={v}" for k, v in (macros | {"LOCK": f'"{self.lock}"'}).items()]
         command = ["g++", "-xc", "-shared", "-fPIC", *flags, MOCKS / "driver.c"]
         subprocess.run([*command, "-o", folder / "libcuda.so.1"], check=True)

@@ -5,7 +5,8 @@ import os
 
 from metasched_cuda import emulator
 from metasched_cuda.backend import LIBRARY, SOURCE, CudaBackend
-from metasched_cuda.executable import CudaExecutable, OwnedLibrary
+from metasched_cuda.executable import CudaExecutable
+from metasched_cuda.runs import OwnedLibrary
 
 MADE_UP_SECONDS = 0.005
 

@@ -12,25 +12,25 @@ from cuda_harness import ARCH, kernel
 from metasched_cuda import emulator
 from metasched_cuda.host import render
 
+allocations = []
+"""The bytes of each."""
+_streams, _devices = [SimpleNamespace(ptr=0, is_capturing=bool)], [0]
+
 
 class ndarray:
-    device = 0
-
-    def __init__(self, view):
+    def __init__(self, view, device):
         self.view, self.shape, self.dtype = view, view.shape, view.dtype
-
-    def __dlpack__(self, stream):
-        assert stream == -1
-        return self.view.__dlpack__()
-
-    def __dlpack_device__(self):
-        return 2, self.device
+        self.strides, self.flags = view.strides, view.flags
+        self.data = SimpleNamespace(ptr=view.ctypes.data, device_id=device)
 
     def __getitem__(self, index):
-        return ndarray(self.view[index])
+        return ndarray(self.view[index], self.data.device_id)
 
     def __setitem__(self, index, source):
         self.view[index] = source.view
+
+    def transpose(self, order):
+        return ndarray(self.view.transpose(order), self.data.device_id)
 
     def get(self):
         return self.view.copy()
@@ -43,8 +43,9 @@ def _allocator():
 
 def empty(shape, dtype):
     buffer = _allocator().allocate(math.prod(shape) * np.dtype(dtype).itemsize)
+    allocations.append(buffer.nbytes)
     memory = (ctypes.c_char * buffer.nbytes).from_address(buffer.address)
-    return ndarray(np.ndarray(shape, dtype, memory))
+    return ndarray(np.ndarray(shape, dtype, memory), _devices[-1])
 
 
 def asarray(values):
@@ -53,18 +54,22 @@ def asarray(values):
     return array
 
 
-_streams = [0]
-
-
 @contextlib.contextmanager
-def _stream(non_blocking=False, ptr=0x1000):
-    _streams.append(ptr)
+def _current(stack, value):
+    stack.append(value)
     try:
         yield
     finally:
-        _streams.pop()
+        stack.pop()
+
+
+def _stream(non_blocking=False, ptr=0x1000, is_capturing=False):
+    stream = SimpleNamespace(ptr=ptr, is_capturing=lambda: is_capturing, synchronize=lambda: None)
+    return _current(_streams, stream)
 
 
 cuda = SimpleNamespace(
-    Stream=_stream, get_current_stream=lambda device: SimpleNamespace(ptr=_streams[-1])
+    Stream=_stream,
+    Device=functools.partial(_current, _devices),
+    get_current_stream=lambda device: _streams[-1],
 )

@@ -1,20 +1,18 @@
 """Calls on arrays that are already on the GPU. CuPy is a MOCK, and the GPU is the emulator."""
 
 import sys
-import threading
 
 import numpy as np
 import pytest
 
 import mock_cupy as cupy
-from metasched import ArtifactError, Kernel, UsageError, WrongResult
+from metasched import Kernel, UsageError, WrongResult
 from metasched.backends import Argument, Signature
 from metasched_cuda import emulator
-from metasched_cuda.executable import CudaExecutable, OwnedLibrary
+from metasched_cuda.executable import CudaExecutable
 from metasched_cuda.host import render
-from metasched_cuda.library import CudaError
 from metasched_cuda.module import CudaModule, Function, Launch, Parameter
-from metasched_runtime.state import State
+from metasched_cuda.runs import OwnedLibrary
 
 # Its vector load faults on a misaligned `x`, and its read of x[7 - t] on one that is also `y`.
 # A negative `total` makes it write to two inputs.
@@ -58,12 +56,25 @@ def imported(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
 
 
-def load(built, *, is_pure=False, **constants):
+class Spy:
+    def __init__(self, function, note):
+        vars(self).update(function=function, note=note)
+
+    def __setattr__(self, name, value):
+        setattr(self.function, name, value)
+
+    def __call__(self, *values):
+        self.note(*values)
+        return self.function(*values)
+
+
+def load(built, *, is_pure=False, has_streams=True, **constants):
     """The kernel, and a list that gets the name and the arguments of each call of the C API."""
     arguments = [Argument(a.name, a.dtype, a.shape, a.kind) for a in ARGUMENTS]
     signature = Signature(tuple(arguments) if is_pure else ARGUMENTS, kept=(0,))
     executable, calls = CudaExecutable(OwnedLibrary(built), signature), []
-    state = None if is_pure else State(signature.state, np.zeros(64, np.uint8))
+    executable.library.has_streams = has_streams
+    state = None if is_pure else executable.state(signature.state, np.zeros(64, np.uint8))
     kernel = executable.serve(
         lambda bound: Kernel("step", executable, signature, bound, state), {"w": W} | constants
     )
@@ -72,7 +83,7 @@ def load(built, *, is_pure=False, **constants):
     def spy(name):
         if name == "last_error":
             return find(name)
-        return lambda *values: calls.append((name, values)) or find(name)(*values)
+        return Spy(find(name), lambda *values: calls.append((name, values)))
 
     executable.library._symbol = spy
     return kernel, calls
@@ -82,36 +93,52 @@ def on_gpu(*arrays):
     return [cupy.asarray(array) for array in arrays]
 
 
-def test_a_call_is_one_launch_on_the_callers_stream(built):
-    kernel, calls = load(built, is_pure=True, w=cupy.asarray(W), count=0 * X, total=cupy.asarray(X))
-    ids, x = on_gpu(IDS, X)
-    with cupy.cuda.Stream(ptr=0x7F00_0000_1230):
-        kernel(ids, x)
-        calls.clear()
-        y, total, _ = kernel(ids, x=x)
-    ((name, (_, pointers, stream, _)),) = calls
-    assert (name, stream.value) == ("enqueue", 0x7F00_0000_1230)
-    assert (pointers[2], pointers[5]) == (x.view.ctypes.data, y.view.ctypes.data)
-    np.testing.assert_array_equal([y.get(), total.get()], [Y, X + 1])
-    np.testing.assert_array_equal(kernel.run([ids, x])[0].get(), Y)
-
-
-def test_the_device_is_awaited_only_where_the_stream_changes(built):
-    kernel, calls = load(built, is_pure=True, count=X, total=X)
-    ids, x = on_gpu(IDS, X)
-
-    def waits_on(stream, inputs=(ids, x)):
-        calls.clear()
+@pytest.mark.parametrize("bound", [{}, {"count": 0 * X}], ids=["quick", "careful"])
+def test_a_call_is_one_launch_on_the_callers_stream(built, bound):
+    kernel, calls = load(built, is_pure=True, w=cupy.asarray(W), **bound)
+    inputs = on_gpu(IDS, X, X, *[0 * X] * (not bound))
+    kernel(*inputs)
+    calls.clear()
+    for stream in (0x7F00_0000_1230, 16):
         with cupy.cuda.Stream(ptr=stream):
-            kernel(*inputs)
-        return [name for name, _ in calls].count("wait")
+            y, total, _ = kernel(*inputs)
+        name, (_, packed, _, used, _) = calls[-1]
+        pointers = np.frombuffer(packed, np.uint64)
+        assert (name, used) == ("start", stream)
+        assert (pointers[2], pointers[5]) == (inputs[1].data.ptr, y.data.ptr)
+        np.testing.assert_array_equal([y.get(), total.get()], [Y, X + 1])
+    assert {name for name, _ in calls} == {"start", *["workspace_bytes"] * bool(bound)}
+    np.testing.assert_array_equal(kernel.run(inputs)[0].get(), Y)
 
-    assert [waits_on(stream) for stream in (0, 0, 16, 16, 2, 2)] == [1, 0, 1, 0, 1, 0]
-    other = threading.Thread(target=waits_on, args=[2])  # Each thread has a stream 2 of its own.
-    other.start()
-    other.join()
-    assert calls[0][0] == "wait"
-    assert [waits_on(2, (IDS, X)), waits_on(2, (IDS, X))] == [1, 0]
+
+def test_a_remembered_form_still_minds_addresses(built):
+    kernel, _ = load(built, is_pure=True)
+    ids, memory, zeros, *others = on_gpu(IDS, np.zeros(32, "f4"), 0 * X, X, X)
+    for x, y in ((memory[:8], memory[16:24]), (memory[1:9], memory[16:24]), (memory[:8],) * 2):
+        x[...] = cupy.asarray(X)
+        kernel(ids, x, zeros, zeros, out=(y, *others))
+        np.testing.assert_array_equal(y.get(), Y)
+
+
+def test_weights_and_state_follow_the_arrays_to_another_gpu(built):
+    kernel, calls = load(built)
+    for step, device in enumerate((0, 3, 3, 0)):
+        with cupy.cuda.Device(device):
+            inputs = on_gpu(IDS, X, X)
+        y = kernel(*inputs)
+        np.testing.assert_array_equal(y.get(), Y + 100 * step)
+        assert y.data.device_id == device == [x[-1] for name, x in calls if name == "start"][-1]
+
+
+def test_state_stays_on_the_gpu_and_streams_take_turns_at_it(built):
+    kernel, calls = load(built)
+    kernel(*(inputs := on_gpu(IDS, X, X)))
+    calls.clear()
+    with cupy.cuda.Stream(ptr=32):
+        np.testing.assert_array_equal(kernel(*inputs).get(), Y + 100)
+    assert [x for x, _ in calls] == ["follow", "workspace_bytes", "start", "copy_on_device", "mark"]
+    kernel.reset()
+    np.testing.assert_array_equal(kernel(*inputs).get(), Y)
 
 
 def test_inputs_given_to_load_go_up_once(built):
@@ -148,10 +175,11 @@ def test_bad_arrays_are_refused_before_any_launch(built):
             return 2, 0
 
     kernel, calls = load(built)
-    ids, x, total, wild, far = on_gpu(IDS, X, X, IDS + 2, X)
-    far.device = 1
+    ids, x, total = on_gpu(IDS, X, X)
+    with cupy.cuda.Device(1):
+        far = cupy.asarray(X)
     for inputs, message in [
-        ((wild, x, total), "holds the index 8"),
+        ((IDS + 2, x, total), "holds the index 8"),
         ((ids, x[:4], total), "has the shape"),
         ((ids, ids, total), "has the dtype int32"),
         ((ids, x, x), "overlaps 'x'"),
@@ -161,8 +189,6 @@ def test_bad_arrays_are_refused_before_any_launch(built):
         with pytest.raises(UsageError, match=message):
             kernel(*inputs)
     assert not calls
-    with pytest.raises(CudaError, match="on another GPU"):
-        kernel(IDS, far, X.copy())
 
 
 @pytest.mark.parametrize(("total", "written"), [(-1, "w"), (-2, "total")])
@@ -175,9 +201,10 @@ def test_a_check_sees_a_write_to_the_copy_of_an_input(built, total, written):
         list(map(executable.timer(run, values), (1, 0)))
 
 
-def test_a_released_artifact_takes_only_host_arrays(built):
-    kernel, _ = load(built)
-    kernel._executable.library.has_streams = False
-    with pytest.raises(ArtifactError, match="Build it again"):
-        kernel(*on_gpu(IDS, X, X))
-    np.testing.assert_array_equal(kernel(IDS, X, X.copy()), Y)
+def test_a_released_artifact_waits_in_each_call(built):
+    kernel, calls = load(built, has_streams=False)
+    with cupy.cuda.Stream():
+        np.testing.assert_array_equal(kernel(*on_gpu(IDS, X, X)).get(), Y)
+        with pytest.raises(UsageError, match="holds the index 8"):
+            kernel(*on_gpu(IDS + 2, X, X))
+    assert {name for name, _ in calls} <= {"allocate", "copy_to_device", "call", "copy_to_host"}

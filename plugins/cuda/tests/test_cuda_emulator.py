@@ -130,3 +130,10 @@ def test_large_dynamic_shared_memory_is_opted_into():
       __syncthreads();
       y[t] = s[(63 - t) * 800];"""
     assert_array_equal(emulate(kernel(body, shared_bytes=200 * 1024))[:64], np.arange(64)[::-1])
+
+
+@pytest.mark.parametrize(("stride", "extra"), [(1, 0), (2, 1), (32, 31), (33, 0)])
+def test_bank_conflicts_are_counted_for_each_warp(stride, extra):
+    before = emulator.bank_conflicts(counts_all=True)
+    emulate(kernel(f"__shared__ float s[2200]; ((volatile float*)s)[t * {stride}] = t;"))
+    assert emulator.bank_conflicts() - before == 2 * extra

@@ -80,7 +80,7 @@ def test_who_is_blamed_for_each_status(machine, tmp_path):
     """The status of a launch or an allocation is its argument here."""
     machine.edit_sources(
         (r"cudaLaunchKernelEx\(.*\.\.\.\)", "cudaError_t(unpack<int>(slots...))"),
-        (r"cudaMalloc\(device, bytes\)", "cudaError_t(bytes)"),
+        (r"cudaMalloc\(address, bytes\)", "cudaError_t(bytes)"),
     )
     nvcc.compile_library(render(kernel("")), "sm_90", tmp_path / "x.so")
     owned = open_library(tmp_path / "x.so", SM_90)

@@ -84,13 +84,15 @@ def test_a_library_has_ptx_and_launches_on_the_given_stream(tmp_path):
     #define cudaGetDevice(device) (*(device) = 0, cudaSuccess)
     #define cudaFuncSetAttribute(...) cudaSuccess
     #define cudaDeviceSynchronize() cudaSuccess
+    #define cudaMalloc(...) cudaSuccess
+    #define cudaMemcpy(...) cudaSuccess
     """
     source = mocks + render(kernel("y[t] = 1;"))
     nvcc.compile_library(source, "sm_90", path := tmp_path / "program.so")
     assert {(PTX, 90), (MACHINE_CODE, 90)} == set(images(path.read_bytes()))
     with Library(path) as library:
         launched_on = ctypes.c_void_p.in_dll(library._dll, "launched_on")
-        library.enqueue("run", [DeviceBuffer(0, 1024)], 0x7F00_0000_1230, 0)
+        library.starter("run")(library.pack("run", [DeviceBuffer(0, 1024)]), 0, 0x7F00_0000_1230, 0)
         assert launched_on.value == 0x7F00_0000_1230
         library.call("run", [DeviceBuffer(0, 1024)])
         assert launched_on.value is None

@@ -8,7 +8,7 @@ patching       `patch_onnxruntime`
 onnx_backend   the standard's interface, on top of a session
 dynamo         the back end of `torch.compile`
 rolling/       its Python loops become scans; recomputing and saving decide what gradients keep
-graphs         one of its graphs; boundary, freezing and callers serve that
+graphs         one of its graphs; boundary, devices, freezing and callers serve that
 report         `explain`
 builds         what all of them share: a model's artifact, from the cache or newly built
 cache          the folders that hold those

@@ -21,6 +21,8 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from metasched import UsageError
 
+from .devices import device_of
+
 aten = torch.ops.aten
 
 Layout = tuple[Sequence[int], Sequence[int]] | None
@@ -38,6 +40,7 @@ _ADDRESSING = (
 @dataclass(frozen=True)
 class Output:
     dtype: Any
+    device: Any
     order: Sequence[int] | None
     """Of its dimensions in memory, which is how the core gives it. None if that is as usual."""
 
@@ -49,6 +52,7 @@ class Split:
         self._graph = graph = module.graph
         _unwrap_checks(graph)
         _require_plain(graph)
+        self.device = device_of(graph)
         self._given = graph.find_nodes(op="placeholder")
         self._symbols = dict(_bindings(self._given))
         results = list(self._results(graph.output_node().all_input_nodes, set()))
@@ -59,7 +63,8 @@ class Split:
         self._passed: list[Node] = []
         self.positions: list[int | None] = []
         """For each of the core's inputs, which of the graph's it is."""
-        self.outputs = [Output(x.meta["val"].dtype, _order(x.meta["val"])) for x in results]
+        values = (x.meta["val"] for x in results)
+        self.outputs = [Output(x.dtype, x.device, _order(x)) for x in values]
         self.offsets = _offsets(graph, self._given, results)
         """Where the graph addresses memory itself: the storage offset that each input must have."""
         self._make_core(results)
@@ -133,8 +138,8 @@ class Split:
         size = holder.meta["val"] if axis is None else holder.meta["val"].shape[axis]
         sign = -1 if (size.node.hint or 0) < 0 else 1
         with torch._guards.detect_fake_mode([x.meta["val"] for x in self._given]):
-            value = torch.empty((size * sign, 0), device="cpu")
-        passed = self._outer.graph.call_function(_empty, (self._size(size * sign),))
+            value = torch.empty((size * sign, 0), device=self.device)
+        passed = self._outer.graph.call_function(_empty, (self._size(size * sign), self.device))
         return self._take(value, passed, None), sign
 
     def _take(self, value: Any, passed: Node, position: int | None) -> Node:
@@ -241,8 +246,6 @@ def _require_plain(graph: Any) -> None:
         if is_effect or (isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable):
             raise UsageError(f"{target} has side effects.")
         for value in filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val"))):
-            if value.device.type != "cpu":
-                raise UsageError(f"it has tensors on {value.device}, and not on the CPU.")
             if value.layout != torch.strided or value.is_nested or value.is_quantized:
                 raise UsageError("it has sparse, nested or quantised tensors.")
 
@@ -305,7 +308,7 @@ def _resolved(x: Any) -> Any:
     return x.resolve_conj().resolve_neg()
 
 
-def _empty(size: int) -> Any:
+def _empty(size: int, device: Any) -> Any:
     if size < 0:
         raise UsageError("an integer that it takes has changed its sign.")
-    return torch.empty((size, 0), device="cpu")
+    return torch.empty((size, 0), device=device)

@@ -11,7 +11,7 @@ _MEAN, _MAX = 1, 2
 
 def _dropout(x: Any, share: float, is_training: bool | None) -> Any:
     """The mask does not depend on `x`, so PyTorch can draw all of a graph's at its start."""
-    if is_training is False or not 0 < share < 1 or x.device.type != "cpu":
+    if is_training is False or not 0 < share < 1 or x.device.type not in ("cpu", "cuda"):
         return NotImplemented
     blank = torch.empty(x.shape, dtype=torch.bool, device=x.device)
     mask = torch.ops.aten.bernoulli.p(blank, 1 - share)

@@ -15,7 +15,6 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._guards import CompileContext, TracingContext
 
 from metasched import UsageError, unknown
-from metasched.runtime import host
 
 from .callers import Caller
 from .decompositions import DECOMPOSITIONS
@@ -43,11 +42,7 @@ def torch_backend(
     """The back end that `torch.compile` finds by name. `options` are `freeze` and `tune`'s."""
     if (mode := mode or "default") not in _MODES:
         raise UsageError(unknown("mode", mode, _MODES))
-    options = {
-        "threads": min(torch.get_num_threads(), host.cores()),
-        **_MODES[mode],
-        **(options or {}),
-    }
+    options = {**_MODES[mode], **(options or {})}
     freezes = options.pop("freeze", options.pop("freezing", torch._inductor.config.freezing))
     name, caller = _name(), Caller()
     weights: set[str] = set()  # By the names of their inputs, which the backward graph shares.

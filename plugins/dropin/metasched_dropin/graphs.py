@@ -23,6 +23,7 @@ from metasched.runtime import OpenMp, as_array, as_tensor
 from .boundary import Layout, Output, Split, computes, inverse
 from .builds import BuildOrder, Note, kernel_for
 from .callers import Ledger
+from .devices import options_for, undisturbed
 from .freezing import Frozen
 from .report import GraphReport
 
@@ -72,6 +73,8 @@ class _Build:
     kernel: Kernel
     passed: Sequence[int]
     """The core's inputs that are not packed."""
+    strays: Sequence[int]
+    """Those of `passed`, by their positions there, that are on the host in a graph for a GPU."""
     report: GraphReport
     is_new: bool = True
 
@@ -100,6 +103,7 @@ class CompiledGraph:
         except UsageError as error:
             self._obstacle = str(error)
         else:
+            self._options = {**options_for(self._split.device), **options}
             frozen = self._weights.intersection(self._split.positions) if freezes else ()
             self._builds = Frozen[_Build | str](frozen)
 
@@ -142,6 +146,8 @@ class CompiledGraph:
             if build.report.fallbacks or None in layouts:
                 results = list(map(_adopted, outputs, layouts, build.kernel.run(passed)))
             else:
+                for n in build.strays:  # A kernel would wait for the GPU. A clone is never pinned.
+                    passed[n] = passed[n].clone().to(self._split.device, non_blocking=True)
                 results = _filled(build.kernel, passed, outputs, layouts)
         self._ledger().count(build.report, is_compiled=True, is_new=build.is_new)
         build.is_new = False
@@ -159,7 +165,7 @@ class CompiledGraph:
         for node, n in zip(core.graph.find_nodes(op="placeholder"), passed, strict=True):
             node.meta["is_parameter"] = positions[n] in self._weights
         try:
-            with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False), torch.no_grad():
+            with undisturbed(self._split.device):
                 for sample in (*[_jittered] * self._is_backward, _as_given, _drawn):
                     kernel, note, is_cached = self._kernel_for(core, given, sample)
                     if "--sample-inputs" not in (note.error or ""):  # As when all give NaN.
@@ -182,7 +188,9 @@ class CompiledGraph:
             _log.info("%s: %s", self._name, first_line(warning))
         waited = time.monotonic() - started
         tasks = list(kernel.notes["tasks"])
-        return _Build(kernel, passed, GraphReport(tasks, fallbacks, waited, is_cached, self._name))
+        strays = [n for n, x in enumerate(given) if x.device != self._split.device]
+        report = GraphReport(tasks, fallbacks, waited, is_cached, self._name)
+        return _Build(kernel, passed, strays, report)
 
     def _kernel_for(
         self, core: Any, inputs: Sequence[Any], sample: Callable[[Any], Any]
@@ -232,12 +240,12 @@ def _identity(core: Any) -> object:
     sizes = [n.node for shape in shapes for n in shape if isinstance(n, torch.SymInt)]
     limits = {f"{s} {n.shape_env.var_to_range[s]}" for n in sizes for s in n.expr.free_symbols}
     held = [(name, _digest(x)) for name, x in core.named_buffers(remove_duplicate=False)]
-    text = core.print_readable(print_output=False, include_stride=True)
+    text = core.print_readable(print_output=False, include_stride=True, include_device=True)
     return torch.__version__, text, sorted(limits), held
 
 
 def _digest(tensor: Any) -> str:
-    content = np.ascontiguousarray(as_array(tensor.resolve_conj().resolve_neg()))
+    content = np.ascontiguousarray(as_array(tensor.resolve_conj().resolve_neg().cpu()))
     return hashlib.sha256(content.reshape(-1).view(np.uint8).data).hexdigest()
 
 
@@ -273,16 +281,17 @@ def _filled(
 
 def _adopted(output: Output, layout: Layout, array: Any) -> Any:
     """A copy, since a framework's part may give a view."""
-    value = as_tensor(array).reshape(array.shape)
+    value = array if torch.is_tensor(array) else as_tensor(array).reshape(array.shape)
     if layout is None:
-        return (value.permute(inverse(output.order)) if output.order else value).clone()
+        value = value.permute(inverse(output.order)) if output.order else value
+        return value.to(output.device, copy=True)
     result = _allocated(output, layout)
     _in_memory_order(output, result).copy_(value)
     return result
 
 
 def _allocated(output: Output, layout: Any) -> Any:
-    return torch.empty_strided(*layout, dtype=output.dtype, device="cpu")
+    return torch.empty_strided(*layout, dtype=output.dtype, device=output.device)
 
 
 def _in_memory_order(output: Output, x: Any) -> Any:

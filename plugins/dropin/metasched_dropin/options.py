@@ -15,10 +15,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from metasched import UsageError
+
 from . import forks
 from .errors import Unhonoured
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ON_THE_CPU = (CPU, "AzureExecutionProvider")  # That one only adds operators.
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -33,6 +35,10 @@ _OF_A_SESSION = frozenset(_LOGGING).union(
     ("graph_optimization_level", "optimized_model_filepath", "profile_file_prefix"),
 )
 _OF_THE_CPU = {"arena_extend_strategy", "use_arena"}
+_OF_CUDA = {"arena_extend_strategy", "device_id", "do_copy_in_default_stream", "use_tf32"}.union(
+    ("cudnn_conv_algo_search", "cudnn_conv_use_max_workspace", "cudnn_conv1d_pad_to_nc1d"),
+    ("prefer_nhwc", "sdpa_kernel", "enable_skip_layer_norm_strict_mode"),
+)
 _ENTRIES = {_DATA_FOLDER, _SPINS, _STOPS_SPINNING}.union(
     f"session.{name}"
     for names in (
@@ -129,13 +135,46 @@ def providers_of(providers: Any, provider_options: Any) -> tuple[list[str], list
         names, options = layer.check_and_normalize_provider_args(
             providers, provider_options, [*available, *_names_in(providers)]
         )
+    wanted = next((x for x in names if x == CUDA or x in available), CPU)
+    if wanted == CUDA and gpu_target():
+        _require_first_gpu(options[names.index(CUDA)])
+        return [CUDA, CPU], [x for x in names[: names.index(CUDA)] if x not in available]
     for name, each in zip(names, options, strict=True):
         if name not in _ON_THE_CPU and (name in available or CPU not in names):
-            raise Unhonoured(f"{name} was asked for, and a session compiles only for the CPU.")
-        if name in _ON_THE_CPU and (others := sorted(each.keys() - _OF_THE_CPU)):
-            raise Unhonoured(f"compiled code does not honour {name}'s option '{others[0]}'.")
+            lack = "there is no GPU" if name == CUDA else "a session compiles for the CPU or CUDA"
+            raise Unhonoured(f"{name} was asked for, and {lack}.")
+        if name in _ON_THE_CPU:
+            _require_known(name, each, _OF_THE_CPU)
     present = [name for name in names if name in available]
     return list(dict.fromkeys([*present, CPU])), [name for name in names if name not in available]
+
+
+def gpu_target() -> str | None:
+    """This machine's first GPU, as `--target` names it."""
+    from metasched.commands import Registry, resolve_target
+
+    with forks.postponed, contextlib.suppress(UsageError):
+        target = resolve_target(Registry.discover(), "cuda")
+        return f"{target}@{target.device}"
+    return None
+
+
+def has_cuda() -> bool:
+    """Whether this ONNX Runtime does."""
+    import onnxruntime
+
+    return CUDA in onnxruntime.get_available_providers()
+
+
+def _require_first_gpu(options: Mapping[str, str]) -> None:
+    _require_known(CUDA, options, _OF_CUDA)
+    if options.get("device_id", "0") != "0":
+        raise Unhonoured("a session compiles for the first GPU. CUDA_VISIBLE_DEVICES chooses it.")
+
+
+def _require_known(provider: str, options: Mapping[str, str], honoured: Collection[str]) -> None:
+    if others := sorted(options.keys() - honoured):
+        raise Unhonoured(f"compiled code does not honour {provider}'s option '{others[0]}'.")
 
 
 def require_plain_run(run_options: Any) -> None:

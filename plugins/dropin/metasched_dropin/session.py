@@ -25,7 +25,16 @@ from .builds import Note, kernel_for
 from .content import Archive, Changed, Content
 from .errors import Unhonoured, also_a, as_usage_error
 from .onnx_files import Description, OnnxFiles, interface_of
-from .options import SessionOptions, default_options, plain_session, providers_of, require_plain_run
+from .options import (
+    CUDA,
+    SessionOptions,
+    default_options,
+    gpu_target,
+    has_cuda,
+    plain_session,
+    providers_of,
+    require_plain_run,
+)
 from .values import as_array, as_value
 
 if TYPE_CHECKING:
@@ -173,7 +182,10 @@ class InferenceSession:
             self._opened = self._open(providers, provider_options)
         else:
             try:
+                was_on_gpu = CUDA in self._providers
                 self._use_providers(providers, provider_options)
+                if was_on_gpu != (CUDA in self._providers):
+                    raise Unhonoured("it was compiled for another device.")
             except Unhonoured as reason:
                 self._opened = self._open(providers, provider_options)
                 self._hand_over(reason)
@@ -219,6 +231,8 @@ class InferenceSession:
     def _sess(self) -> Any:
         """The native session, as `onnxruntime.IOBinding` asks for it."""
         binding.install(InferenceSession)
+        if self._kernel and CUDA in self._providers and has_cuda():
+            self._hand_over(Unhonoured("on a GPU, compiled code does not offer IOBinding."))
         return self if self._kernel else self._onnx_runtime._sess
 
     def is_webgpu_graph_capture_enabled(self) -> bool:
@@ -235,8 +249,14 @@ class InferenceSession:
         self._use_providers(providers, provider_options)
         given = self._options = None if sess_options is None else SessionOptions(sess_options)
         options = {k: x for k, x in self._keywords.items() if k not in _ONLY_FOR_ONNX_RUNTIME}
-        options.setdefault("threads", given and given.threads)
+        if CUDA in self._providers:
+            options.setdefault("target", gpu_target())
+        else:
+            options.setdefault("threads", given and given.threads)
         kernel = self._built(model, options)
+        if CUDA in self._providers and self._note.fallbacks and has_cuda():
+            node = self._note.fallbacks[0]
+            raise Unhonoured(f"{node.op_type} would have to leave the GPU: {node.reason}")
         self._interface: Description = self._note.description
         self._fixed: list[tuple[str, int, int]] = []
         """An input, an axis, and the size that the options give it."""
@@ -337,7 +357,8 @@ class InferenceSession:
     def _onnx_runtime(self) -> Any:
         if self._opened is None:
             with forks.postponed:
-                self._opened = self._opened or self._open(self._providers, None)
+                theirs = [x for x in self._providers if x != CUDA or has_cuda()]
+                self._opened = self._opened or self._open(theirs, None)
         return self._opened
 
     def _open(self, providers: Any, provider_options: Any) -> Any:

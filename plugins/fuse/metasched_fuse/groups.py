@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tvm import ir, tirx
@@ -25,8 +25,13 @@ _FEW_COMPONENTS = 4
 _SHORT_SUM, _MAX_TERMS = 8, 32
 
 
-def group_of(sch: Schedule, roots: Sequence[Block]) -> dict[Stage, Block]:
-    """They and every producer that serves them alone, and that differs from tile to tile."""
+def group_of(
+    sch: Schedule, roots: Sequence[Block], takes: Callable[[Stage, Stage], bool]
+) -> dict[Stage, Block]:
+    """They and every producer that serves them alone, and that differs from tile to tile.
+
+    `takes` can refuse a producer. It also gets the last root.
+    """
     blocks = sch.blocks()
     writers = Counter(region.source for each in blocks for region in each.node.writes)
     if max(writers.values()) > 1:
@@ -49,7 +54,7 @@ def group_of(sch: Schedule, roots: Sequence[Block]) -> dict[Stage, Block]:
                 for axis, index in zip(stage.axes, read.load.indices, strict=True)
                 if not moving[consumer].isdisjoint(find(index, ir.Var))
             }
-        if varying or block in roots:
+        if block in roots or (varying and takes(stage, next(iter(members)))):
             members[stage], moving[stage] = block, varying
     return _with_results(dict(reversed(members.items())), roots)
 
@@ -91,10 +96,11 @@ def is_shared(group: Group) -> bool:
     return any(len(served[stage.buffer]) > 1 for stage in group)
 
 
-def shares_an_input(group: Group) -> bool:
-    """Whether it has several reductions, which all read one tensor."""
-    sources = [stage.sources for stage in group if stage.over]
-    return len(sources) > 1 and bool(frozenset.intersection(*sources))
+def has_siblings(group: Group) -> bool:
+    """Whether it has several results, and several products that all read one tensor."""
+    sources = [stage.sources for stage in group if stage.is_product]
+    is_several = len(sources) > 1 and len(group) - len(producers_in(group)) > 1
+    return is_several and bool(frozenset.intersection(*sources))
 
 
 def is_stencil(group: Group) -> bool:
@@ -115,6 +121,18 @@ def is_pairwise(group: Group) -> bool:
         _is_outer_product(stage) and any(other.over for other in group if other is not stage)
         for stage in producers_in(group)
     )
+
+
+def has_statistics(group: Group) -> bool:
+    """Whether it reduces rows, and has a result that is larger than those reductions'."""
+    return any(stage.over and stage.size < group[-1].size for stage in producers_in(group))
+
+
+def is_long_reduction(group: Group) -> bool:
+    """Whether it has one, along a single axis, and none that is a product."""
+    sums = [stage for stage in group if stage.over]
+    is_long = any(len(stage.over) == 1 and stage.terms > _MAX_TERMS for stage in sums)
+    return is_long and not any(stage.is_product for stage in sums)
 
 
 def _has_arithmetic(stage: Stage) -> bool:

@@ -31,25 +31,43 @@ class FuseStages(Rule):
     name = "fuse-stages"
 
     def rewrite(self, sch: Schedule) -> None:
-        if len(sch.blocks()) < 2:
-            return
         declined: set[Block] = set()
         for block in reversed(sch.blocks()):
             if block.node is None or block in declined:
                 continue
-            members = _group_ending_in(sch, block)
+            members = self._group_ending_in(sch, block)
             if self._wants(sch, tuple(members), block):
                 self._fuse(sch, members, block)
             else:
                 declined.update(members.values())
 
+    def _takes(self, producer: Stage, root: Stage) -> bool:
+        return True
+
+    def _is_of_interest(self, group: Group, *, on_cpu: bool) -> bool:
+        is_of_siblings = not on_cpu and groups.has_siblings(group)
+        return groups.is_stencil(group) or groups.is_pairwise(group) or is_of_siblings
+
+    def _pays_on_gpu(self, sch: Schedule, group: Group, stream: Stream) -> bool | None:
+        return planning.pays(sch, group, stream)
+
+    def _group_ending_in(self, sch: Schedule, block: Block) -> dict[Stage, Block]:
+        """Outputs that share a producer and an axis form one group, which ends in the last."""
+        outputs = [each for each in sch.blocks() if sch.is_output(each) and sch.info(each)]
+        if len(outputs) > 1 and outputs[-1] is block:
+            members = groups.group_of(sch, outputs, self._takes)
+            group, on_gpu = tuple(members), not isinstance(sch.target, CpuTarget)
+            is_one = groups.is_shared(group) or (on_gpu and groups.has_siblings(group))
+            if is_one and _stream(sch, group).cuts:
+                return members
+        return groups.group_of(sch, [block], self._takes)
+
     def _wants(self, sch: Schedule, group: Group, root: Block) -> bool:
         on_cpu = isinstance(sch.target, CpuTarget)
-        saves_a_launch = not on_cpu and len(groups.producers_in(group)) < len(group) - 1
-        if not (groups.is_stencil(group) or groups.is_pairwise(group) or saves_a_launch):
+        if not self._is_of_interest(group, on_cpu=on_cpu):
             return False
         stream = _stream(sch, groups.placed_by_default(group))
-        pays = _pays(group, stream, sch.target) if on_cpu else planning.pays(sch, group, stream)
+        pays = _pays(group, stream, sch.target) if on_cpu else self._pays_on_gpu(sch, group, stream)
         if pays is None:
             sch.decline(NO_TILE)
             return False
@@ -72,6 +90,25 @@ class FuseStages(Rule):
         sch.rewrite(rewriter.finish())
 
 
+class FuseRows(FuseStages):
+    """On a GPU, make one kernel of a norm, a softmax or another reduction along one axis.
+
+    Rows stay in registers. The elementwise work around joins in, such as a residual that is a
+    result too, or the sum of a split product's parts. A long row is shared among thread blocks.
+    """
+
+    name = "fuse-rows"
+
+    def _takes(self, producer: Stage, root: Stage) -> bool:
+        return not producer.over or (producer.size <= root.size and not producer.is_product)
+
+    def _is_of_interest(self, group: Group, *, on_cpu: bool) -> bool:
+        return not on_cpu and (groups.has_statistics(group) or groups.is_long_reduction(group))
+
+    def _pays_on_gpu(self, sch: Schedule, group: Group, stream: Stream) -> bool | None:
+        return planning.usual_tilings(sch, stream).is_possible or None
+
+
 def _stream(sch: Schedule, group: Group) -> Stream:
     return streamed(group) if isinstance(sch.target, CpuTarget) else planning.streamed_once(group)
 
@@ -83,15 +120,3 @@ def _pays(group: Group, stream: Stream, target: Target) -> bool | None:
         return None
     is_large = 4 * sum(stage.size for stage in groups.producers_in(group)) > target.l1_bytes
     return groups.outweighs_its_boundary(group) and is_large and usual.waste < _MAX_WASTE
-
-
-def _group_ending_in(sch: Schedule, block: Block) -> dict[Stage, Block]:
-    """Outputs that share a producer and an axis form one group, which ends in the last of them."""
-    outputs = [each for each in sch.blocks() if sch.is_output(each) and sch.info(each)]
-    if len(outputs) > 1 and outputs[-1] is block:
-        members = groups.group_of(sch, outputs)
-        group, on_gpu = tuple(members), not isinstance(sch.target, CpuTarget)
-        is_one = groups.is_shared(group) or (on_gpu and groups.shares_an_input(group))
-        if is_one and _stream(sch, group).cuts:
-            return members
-    return groups.group_of(sch, [block])

@@ -38,8 +38,12 @@ class Tilings(ABC):
         return [f"size{position}" for position in range(len(self._options))]
 
     @property
+    def least(self) -> float:
+        return self.cost(self.default)
+
+    @property
     def is_possible(self) -> bool:
-        return self.cost(self.default) < math.inf
+        return self.least < math.inf
 
     def drawn(self, sch: Schedule, label: str) -> Sizes:
         sizes: Sizes = ()

@@ -91,6 +91,12 @@ class Stage:
         return source if is_plain and same(source.shape, self.buffer.shape) else None
 
     @property
+    def is_product(self) -> bool:
+        """Whether it sums over two tensors, and uses the elements of one many times."""
+        summed = [x for x in self.distinct_reads if any(y.var in x.variables for y in self.over)]
+        return len(summed) > 1 and any(self.reuse(read) > 1 for read in summed)
+
+    @property
     def is_transposition(self) -> bool:
         """Whether it copies a tensor whose last dimension it does not run along."""
         is_copy = isinstance(self.value, ir.TensorLoad) and not self.over

@@ -129,10 +129,10 @@ def _optimised(
         nodes = sink_views(scale_queries_only(nodes))
         if (planar := with_planes_kept(nodes)) != nodes:
             nodes = sink_views(planar)
-        nodes = with_pairs_only_summed(with_pads_shared(nodes))
+        nodes = with_pairs_only_summed(with_pads_shared(nodes), has_halves=multiplies_halves)
         if source.widens_halves:
             nodes = halves.with_wide_intermediates(nodes, multiplies_halves=multiplies_halves)
-        nodes = fold_scales(nodes)
+        nodes = fold_scales(halves.with_narrow_reshapes(nodes))
         _require_modest_sizes(nodes)
         _require_indexable(source, nodes)
     except Undecided as error:

@@ -36,7 +36,7 @@ Examples = tuple[Samples, ...]
 
 def to_program(source: Source, options: ModelOptions) -> Program:
     """Raises `Refusal` unless all of it can be compiled."""
-    extraction = Extraction()
+    extraction = Extraction(options)
     variants, tolerance = to_variants(source, options, extraction)
     model = Model(tuple(variants), extraction.weights, source.framework, tolerance, source.state)
     return Program(source.path.name, extraction.tasks, model)

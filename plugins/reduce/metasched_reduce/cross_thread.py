@@ -40,6 +40,9 @@ class CrossThreadReduction(Rule):
         length = _size(info, info.reduction_axes)
         if length < _THREADS[0] or not info.reads or info.write.dtype not in _TYPES:
             return
+        if math.isinf(getattr(info.node.init.value, "value", 0)):
+            sch.decline("TVM knows no reducer that starts from an infinity")
+            return
         largest = max(info.reads, key=lambda read: math.prod(read.shape))
         if _typical_reuse(info, largest) >= 2:
             return  # Tiling gains more.

@@ -53,6 +53,7 @@ class StageShared(Rule):
             operand = (sch.info(block) or info).read_index(read.buffer)
             copy = sch.cache_read(block, operand, self.scope)
             sch.compute_at(copy, plan.roles[Role.PANEL][-1], preserve_unit_loops=True)
+            _require_inside(sch.info(copy), read)
             _absorb_producers(sch, copy)
             loops = sch.loops(copy)[-len(read.shape) :]
             if self.row_padding and len(loops) > 1:
@@ -77,6 +78,13 @@ def _share_among_threads(sch: Schedule, loops: list[Loop], plan: Plan, lanes: in
         sch.vectorize(vector)
     for axis, loop in zip(extents, sch.split(whole, [None, *extents.values()])[1:], strict=True):
         sch.bind(loop, axis)
+
+
+def _require_inside(copy: BlockInfo | None, operand: Access) -> None:
+    """Where it cannot follow the test that ends a ragged tile, TVM copies the whole tile."""
+    pairs = zip(copy.axes if copy else (), operand.shape, strict=False)
+    if any(not axis.is_open and axis.extent > size for axis, size in pairs):
+        raise Reject("a fetch would read past the end of its operand")
 
 
 def _absorb_producers(sch: Schedule, copy: Block) -> None:

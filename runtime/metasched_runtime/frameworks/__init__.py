@@ -10,7 +10,7 @@ from typing import Any
 from metasched_runtime.errors import ArtifactError
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]
-"""From a part's inputs to its outputs, both in order. Tensors are NumPy arrays."""
+"""From a part's inputs to its outputs, both in order. Tensors on the host are NumPy arrays."""
 
 _MODULES = {"onnxruntime": "onnx_runtime", "torch": "pytorch"}
 

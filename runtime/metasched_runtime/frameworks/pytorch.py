@@ -2,6 +2,7 @@
 
 A graph is {"inputs": names, "constants": tensors by name, "calls": [(name, operator, arguments,
 keywords)], "outputs": arguments}. An argument that is no plain value is a dict with one key.
+If any input or constant belongs on a GPU, "devices" has that GPU by its name.
 """
 
 import io
@@ -19,14 +20,29 @@ from metasched_runtime.tensors import as_tensor
 
 def open_part(content: bytes, threads: int) -> Run:
     """PyTorch has one thread count for the process, which is left as it is."""
-    function = _function(torch.load(io.BytesIO(content), weights_only=True))
+    graph = torch.load(io.BytesIO(content), weights_only=True)
+    devices = graph.get("devices", {})
+    graph["constants"] = {k: _on(devices.get(k), x) for k, x in graph["constants"].items()}
+    function, places = _function(graph), list(map(devices.get, graph["inputs"]))
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def run(inputs: Sequence[Any]) -> list[Any]:
-        results = function(*(as_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs))
-        return [as_array(x.contiguous()) if torch.is_tensor(x) else x for x in results]
+        return list(map(_handed_on, function(*map(_on, places, inputs))))
 
     return run
+
+
+def _on(device: str | None, value: Any) -> Any:
+    value = as_tensor(value) if isinstance(value, np.ndarray) else value
+    return (
+        value.to(device or "cpu") if torch.is_tensor(value) and (device or value.is_cuda) else value
+    )
+
+
+def _handed_on(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value.contiguous() if value.is_cuda else as_array(value.contiguous())
 
 
 def _function(graph: Mapping[str, Any]) -> Callable[..., Any]:

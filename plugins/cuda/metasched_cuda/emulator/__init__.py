@@ -40,6 +40,6 @@ write to the registers that hold A for a wgmma in flight. mbarrier.try_wait bloc
 succeed. Global memory that several threads have read may be written only after __syncthreads.
 """
 
-from .compiler import bank_conflicts, compile_library, load, require_compiler
+from .compiler import bank_conflicts, borrow, compile_library, load, require_compiler
 
-__all__ = ["bank_conflicts", "compile_library", "load", "require_compiler"]
+__all__ = ["bank_conflicts", "borrow", "compile_library", "load", "require_compiler"]

@@ -74,11 +74,20 @@ def compile_library(
     return output
 
 
-def bank_conflicts() -> int:
-    """A running count of the extra passes over shared memory that `ldmatrix` would have taken."""
+def bank_conflicts(*, counts_all: bool = False) -> int:
+    """A running count of the extra passes over shared memory that `ldmatrix` would have taken.
+
+    With `counts_all`, a thread's own loads and stores count too until the next call, which is slow.
+    """
     count = ctypes.CDLL(str(_cached_runtime() / "runtime.so")).emulator_bank_conflicts
     count.restype = ctypes.c_uint64
-    return int(count())
+    return int(count(counts_all))
+
+
+def borrow(address: int, nbytes: int) -> None:
+    """Let kernels use host memory as if it were the device's."""
+    runtime = ctypes.CDLL(str(_cached_runtime() / "runtime.so"))
+    runtime.emulator_borrow(ctypes.c_void_p(address), ctypes.c_size_t(nbytes))
 
 
 def _redirect_shared(source: str) -> str:

@@ -1,4 +1,4 @@
-/* A MOCK of the CUDA driver, for one GPU in exclusive-process mode. cuda_machine.py compiles it. */
+/* A MOCK of the CUDA driver, for one GPU. cuda_machine.py compiles it. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/file.h>
@@ -13,10 +13,12 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
   return 0;
 }
 
+int cuCtxGetCurrent(void **context) { return !!(*context = NULL); }
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
   static int lock;
   if (!lock) lock = open(LOCK, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-  return flock(lock, LOCK_EX | LOCK_NB) ? 46 : 0;
+  return flock(lock, MODE | LOCK_NB) ? 46 : 0;
 }
 
 int cuGetErrorString(int status, const char **text) {

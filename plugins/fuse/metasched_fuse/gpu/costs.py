@@ -69,8 +69,8 @@ def unfused_cycles(group: Group, target: GpuTarget, unit_rate: int) -> float:
     for stage in group:
         is_epilogue = any(sums.get(source) == stage.size for source in stage.sources)
         uses = sum(read.buffer.same_as(stage.buffer) for x in group for read in x.distinct_reads)
-        rate = unit_rate if narrow_factors(stage) else 0
-        rate = rate or _ISSUED * WARP / max(1, stage.operations)
+        plain_rate = _ISSUED * WARP / max(1, stage.operations)
+        rate = unit_rate if unit_rate and narrow_factors(stage) else plain_rate
         cycles = stage.size * stage.terms / (rate * _LIBRARY_SHARE)
         if stage.over or (stage.is_result and not is_epilogue) or uses > 2:
             reads = {x.buffer: stage.size * stage.terms / stage.reuse(x) for x in stage.reads}

@@ -123,7 +123,7 @@ class _Body:
     def _chunks(
         self, fetches: list[tirx.Stmt], step: list[tirx.Stmt], rings: list[ir.Var]
     ) -> tirx.Stmt:
-        """With `rings`, the back end runs the fetches ahead, and begins each step with a barrier."""
+        """With `rings`, the back end runs the fetches ahead, and each step follows a barrier."""
         layout, memory = self._layout, self._threads.memory
         marks = {"disable_unroll": 1}
         if rings:

@@ -74,6 +74,7 @@ class Layout:
         for stage in self.stages:
             for read in stage.distinct_reads:
                 self.readers[read.buffer].append((stage, read))
+        self._owned: dict[Read, bool] = {}
         self.shares = self._shares()
         """Of the stages that are dealt."""
         self.products = dict(self._products())
@@ -81,6 +82,7 @@ class Layout:
         for stage in reversed(self.stages):
             if self._is_better_spread(stage):
                 del self.shares[stage]
+                self._owned.clear()
         self.published = {
             buffer
             for buffer in self._makers
@@ -121,6 +123,11 @@ class Layout:
 
     def is_own(self, stage: Stage, read: Read) -> bool:
         """Whether each thread has what it reads in its registers."""
+        if read not in self._owned:
+            self._owned[read] = self._is_own(stage, read)
+        return self._owned[read]
+
+    def _is_own(self, stage: Stage, read: Read) -> bool:
         maker, share = (
             self._makers.get(read.buffer),
             self._read_as.get(read, self.shares.get(stage)),

@@ -70,14 +70,20 @@ class Memory:
 
 
 def with_allocations(buffers: Sequence[ir.Var], parts: Sequence[tirx.Stmt]) -> tirx.Stmt:
-    """Each is mentioned, at both its ends, before and after.
+    """Each is mentioned before and after.
 
     Otherwise TVM would cut it down to what it sees in use, and let others share its memory.
     """
-    firsts = (tirx.address_of(x[tuple(n * 0 for n in x.shape)]) for x in buffers)
-    lasts = (tirx.address_of(x[tuple(n - 1 for n in x.shape)]) for x in buffers)
-    before = *map(tirx.AllocBuffer, buffers), *map(tirx.Evaluate, firsts)
-    return tirx.stmt_seq(*before, *parts, *map(tirx.Evaluate, lasts))
+
+    def mention(buffer: ir.Var, *, is_last: bool) -> tirx.Stmt:
+        if buffer.scope() != "local":
+            return tirx.Evaluate(buffer.access_ptr(0, ptr_type=str(buffer.dtype)))
+        return tirx.Evaluate(
+            tirx.address_of(buffer[tuple((n - 1) * is_last for n in buffer.shape)])
+        )
+
+    before, after = ([mention(x, is_last=end) for x in buffers] for end in (False, True))
+    return tirx.stmt_seq(*map(tirx.AllocBuffer, buffers), *before, *parts, *after)
 
 
 def padded_shape(shape: Sequence[int], size: int) -> list[int]:

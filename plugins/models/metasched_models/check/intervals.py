@@ -77,7 +77,7 @@ class Interval:
 @np.errstate(all="ignore")
 def run(outputs: Sequence[Node], inputs: Mapping[str, Array], *, portable: bool) -> list[Interval]:
     """With `portable`, also leave open what metasched defines and frameworks do not agree on."""
-    nodes, pairs = list(in_order(outputs)), Pairs(outputs)
+    nodes, pairs = list(in_order(outputs)), Pairs(outputs, has_halves=True)
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
     found: dict[Node, Interval] = {}
     for node in nodes:

@@ -28,13 +28,18 @@ from .nodes import (
 
 _FEW_ROWS = 4
 _COMPARISONS = ("equal", "less", "less_equal")
-_TYPES = ("float32", "bool", "int32", "int64")
+_EXACT = ("bool", "int32", "int64")
+_WIDE, _NARROW = ("float32",), ("float16", "bfloat16")
 
 
 class Pairs:
     """Those of one graph. None of them is in `stored`."""
 
-    def __init__(self, outputs: Sequence[Node], stored: Iterable[Node] = ()) -> None:
+    def __init__(
+        self, outputs: Sequence[Node], stored: Iterable[Node] = (), *, has_halves: bool = False
+    ) -> None:
+        """With `has_halves`, they may be floats of 16 bits, and products may take those."""
+        self._floats = _WIDE + _NARROW * has_halves
         self._nodes, self._stored = list(in_order(outputs)), {*outputs, *stored}
         self._users: defaultdict[Node, set[Node]] = defaultdict(set)
         for x in self._nodes:
@@ -85,13 +90,13 @@ class Pairs:
         for x in (x for x in self._nodes if x.inputs and x not in self._stored):
             inner = [firsts[operand] for operand in x.inputs if operand in self]
             if not inner:
-                first = x if _makes_pairs(x) else None
+                first = x if _makes_pairs(x, self._floats) else None
             else:
                 first = inner[0] if self._keeps_pairs(x, inner[0]) else None
             if first is not None:
                 firsts[x], self._sources[x] = first, max(map(self._source, _without_masks(x)))
         users = self._users
-        whole = [x for x in firsts if not all(y in self or _is_sum(y) for y in users[x])]
+        whole = [x for x in firsts if not all(y in self or self._is_sum(y) for y in users[x])]
         return whole + [y for x in firsts if self._is_matching(x) for y in x.inputs if y in self]
 
     def _is_matching(self, x: Node) -> bool:
@@ -103,8 +108,12 @@ class Pairs:
 
     def _keeps_pairs(self, x: Node, first: Node) -> bool:
         if isinstance(x.op, Reduce):  # As over the coordinates of two points.
-            return _is_sum(x) and x.nominal_size >= GROWTH * self._sources[first]
-        return _is_light(x) and x.dtype in _TYPES
+            return self._is_sum(x) and x.nominal_size >= GROWTH * self._sources[first]
+        return _is_light(x) and x.dtype in self._floats + _EXACT
+
+    def _is_sum(self, x: Node) -> bool:
+        is_plain = isinstance(x.op, Reduce) and x.op.reducer != "prod"
+        return (is_plain and x.dtype in self._floats + _EXACT) or is_product(x, self._floats)
 
     def _store(self, needed: list[Node]) -> None:
         """With the pairs that they come from by elementwise work, which would gain nothing."""
@@ -141,8 +150,8 @@ def _least(x: Node, depth: int = 6) -> int:
     return x.nominal_size
 
 
-def _makes_pairs(x: Node) -> bool:
-    if not isinstance(x.op, Map | MatMul) or x.dtype != "float32":
+def _makes_pairs(x: Node, floats: Collection[str]) -> bool:
+    if not isinstance(x.op, Map | MatMul) or x.dtype not in floats:
         return False
     source = max(_least(operand) for operand in x.inputs)
     has_grown = x.nominal_size >= GROWTH * source
@@ -151,7 +160,7 @@ def _makes_pairs(x: Node) -> bool:
     is_shallow = is_cheap(bounds(x.size)[0], nominal(x.inputs[0].shape[-1]))
     is_wide = not has_few_rows(x) and x.shape[-1] != 1
     has_weights = any(operand.is_parameter for operand in x.inputs)
-    return is_product(x) and is_shallow and is_wide and (has_grown or not has_weights)
+    return is_product(x, floats) and is_shallow and is_wide and (has_grown or not has_weights)
 
 
 def _without_masks(x: Node) -> Sequence[Node]:
@@ -170,15 +179,10 @@ def _is_light(x: Node) -> bool:
     return isinstance(x.op, Map | View)
 
 
-def _is_sum(x: Node) -> bool:
-    is_plain = isinstance(x.op, Reduce) and x.op.reducer != "prod" and x.dtype in _TYPES
-    return is_plain or is_product(x)
-
-
-def is_product(x: Node) -> bool:
-    """Of float32 matrices."""
+def is_product(x: Node, floats: Collection[str] = _WIDE + _NARROW) -> bool:
+    """Of matrices of those types."""
     values = x, *x.inputs
-    is_plain = all(y.dtype == "float32" and not isinstance(y.op, Dequantise) for y in values)
+    is_plain = all(y.dtype in floats and not isinstance(y.op, Dequantise) for y in values)
     return isinstance(x.op, MatMul) and is_plain
 
 

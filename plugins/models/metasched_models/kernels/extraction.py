@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from metasched import Array, Workload
-from metasched.backends import Bound, Sizes, Task
+from metasched.backends import Bound, ModelOptions, Sizes, Task
 from metasched.sizes import Extent, Size, value_of
 
 from ..graph.nodes import (
@@ -59,7 +59,8 @@ class Extracted:
 class Extraction:
     """Collects the tasks and weights of a model, over all the shapes that it is built for."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: ModelOptions) -> None:
+        self._options = options
         self.weights: dict[str, Array] = {}
         self._workloads: dict[str, Workload] = {}
         self._counts: Counter[int] = Counter()
@@ -94,12 +95,13 @@ class Extraction:
                 whole = with_rank(output, max(1, output.rank))
                 output = node(Map("cast"), [whole], whole.shape)
             names[output] = name
-        appended = {outputs[name] for name in caches if _place_tail(outputs[name], name, names)}
+        aligned = (x for x in caches if _row_bytes(outputs[x]) % self._options.offset_multiple == 0)
+        appended = {outputs[name] for name in aligned if _place_tail(outputs[name], name, names)}
         steps: list[list[Call]] = []
         rounded, feeding, panels = {}, feeding_steps(names), ties.storage(names)
         # A program has a task even if no output has any elements.
         roots = list(names) or [node(Map("cast"), [constant([0], "int32")], [1])]
-        for kernel in group(roots):
+        for kernel in group(roots, self._options):
             root = kernel.root
             if root in appended:  # Its parts are in their places already.
                 continue
@@ -161,6 +163,12 @@ class Extraction:
             names[value] = f"\0{hashlib.sha256(content.data).hexdigest()}"
             self.weights.setdefault(names[value], content)
         return names[value]
+
+
+def _row_bytes(cache: Node) -> int:
+    """Or what those are a multiple of, if a row has an open size."""
+    fixed = (extent for extent in cache.shape[1:] if isinstance(extent, int))
+    return math.prod(fixed) * np.dtype(cache.dtype).itemsize
 
 
 def _place_tail(cache: Node, name: str, names: dict[Node, str]) -> bool:

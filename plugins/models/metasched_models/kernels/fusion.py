@@ -37,7 +37,8 @@ from ..graph.nodes import (
     in_order,
     siblings_key,
 )
-from ..passes.rounding import is_relabelling, is_rounding
+from ..passes.halves import is_widening
+from ..passes.rounding import holds_rounding, is_relabelling, is_rounding
 
 # Fast math leaves these to the C library in a kernel that rounds them to integers.
 _APPROXIMATED = tuple(map(Map, ("erf", "exp", "sigmoid", "tanh")))
@@ -127,9 +128,14 @@ def stored(value: Node) -> Node:
 
 
 def is_free(node: Node) -> bool:
-    """Whether it comes from sizes and indices alone, so cheaply that each reader computes it."""
+    """Whether each reader computes it: from sizes and indices alone, or by widening a float."""
     source = node.inputs[0] if node.op == Map("cast") else node
-    return isinstance(source.op, Generated)
+    return isinstance(source.op, Generated) or is_widening(node)
+
+
+def is_elementwise(kernel: Fusion) -> bool:
+    is_light = all(isinstance(x.op, Map | View) or is_free(x) for x in kernel.members)
+    return is_light and not holds_rounding(kernel.root)
 
 
 def _approximated_operands(nodes: Sequence[Node]) -> list[Node]:

@@ -1,8 +1,7 @@
 """Joining kernels that a large, cheap tensor lies between, so that the search can fuse them.
 
 A *sweep* is the sums that run along one axis of some pairs, with all that makes those pairs. Sums
-along another axis, as a gradient has, are another sweep, which computes the pairs again. Products
-of the same input are joined too, as in a gated MLP.
+along another axis, as a gradient has, are another sweep, which computes the pairs again.
 """
 
 import graphlib
@@ -11,12 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from metasched.backends import ModelOptions
 from metasched.sizes import Extent
 
 from ..graph.nodes import Map, Node, Reshape, View, in_order
-from ..graph.pairs import Pairs, has_few_rows, is_product, is_shifted
+from ..graph.pairs import Pairs, is_shifted
 from ..passes.rounding import holds_rounding
-from .fusion import Fusion, fuse, is_free, joined, stored
+from .fusion import Fusion, fuse, is_elementwise, joined, stored
+from .neighbours import with_gates_joined, with_launches_saved
 
 _SHORT_ROW = 512
 """A tile can hold whole rows of so many pairs, and pass over them again."""
@@ -31,14 +32,15 @@ class _Sweep:
     pairs: set[Fusion] = field(default_factory=set)
 
 
-def group(outputs: Sequence[Node]) -> list[Fusion]:
+def group(outputs: Sequence[Node], options: ModelOptions) -> list[Fusion]:
     """The kernels, in an order in which they can run."""
     kept = {x for x in in_order(outputs) if holds_rounding(x)}
     while True:
-        pairs = Pairs(outputs, kept)
+        pairs = Pairs(outputs, kept, has_halves=options.multiplies_halves)
         flow = _Flow(fuse(outputs, pairs.statistics), pairs)
         if not (wasteful := flow.wasteful()):
-            return _with_siblings_joined(flow.kernels(outputs), outputs)
+            kernels = with_gates_joined(flow.kernels(outputs), outputs)
+            return with_launches_saved(kernels, outputs) if options.saves_launches else kernels
         kept |= wasteful
 
 
@@ -92,7 +94,7 @@ class _Flow:
 
     def _may_join(self, sweep: _Sweep, kernel: Fusion, between: set[Fusion]) -> bool:
         others = [x for x in between - sweep.own if x.root not in self._pairs]
-        if any(x in self._sweeps or not _is_elementwise(x) for x in others):
+        if any(x in self._sweeps or not is_elementwise(x) for x in others):
             return False
         if holds_rounding(kernel.root) or any(holds_rounding(x.root) for x in sweep.own):
             return False
@@ -144,11 +146,6 @@ def _is_one_pass(parts: Sequence[Fusion], sweep: _Sweep, pairs: Pairs) -> bool:
     return True
 
 
-def _is_elementwise(kernel: Fusion) -> bool:
-    is_light = all(isinstance(x.op, Map | View) or is_free(x) for x in kernel.members)
-    return is_light and not holds_rounding(kernel.root)
-
-
 def _makers(kernels: Iterable[Fusion]) -> dict[Node, Fusion]:
     return {x: kernel for kernel in kernels for x in kernel.results}
 
@@ -168,26 +165,3 @@ def _in_running_order(places: dict[Fusion, int]) -> list[Fusion]:
         sorter.done(n := heapq.heappop(ready))
         ordered.append(at[n])
     return ordered
-
-
-def _with_siblings_joined(kernels: Sequence[Fusion], outputs: Sequence[Node]) -> list[Fusion]:
-    """A product joins another of the same input, whose epilogue alone reads it."""
-    readers: defaultdict[Node, list[Fusion]] = defaultdict(list)
-    for kernel in kernels:
-        for operand in kernel.operands:
-            readers[stored(operand)].append(kernel)
-    changed: dict[Fusion, Fusion | None] = {}
-    for first in (x for x in kernels if x.root not in outputs and len(readers[x.root]) == 1):
-        (other,) = readers[first.root]
-        if changed.keys().isdisjoint((first, other)) and _are_siblings(first, other):
-            changed |= {first: None, other: joined([first, other], [other.root])}
-    return list(filter(None, (changed.get(kernel, kernel) for kernel in kernels)))
-
-
-def _are_siblings(first: Fusion, other: Fusion) -> bool:
-    a, b = first.anchor, other.anchor
-    if a is None or b is None or first.parts or other.parts or holds_rounding(first.root):
-        return False
-    is_plain = is_product(a) and is_product(b) and first.root.dtype == other.root.dtype == "float32"
-    is_alike = first.root.shape == other.root.shape and not has_few_rows(first.root)
-    return is_plain and is_alike and first.root in other.operands and a.inputs[0] is b.inputs[0]

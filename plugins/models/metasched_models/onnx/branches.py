@@ -49,7 +49,7 @@ def in_branches(
 class _Branching:
     def __init__(self, whole: OnnxFile, options: ModelOptions, in_parts: InParts) -> None:
         self._whole, self._options, self._in_parts = whole, options, in_parts
-        self.pieces = Pieces(whole.framework, "onnxruntime")
+        self.pieces = Pieces(whole.framework, "onnxruntime", options)
         self._inputs = [declared.name for declared in whole.inputs]
         self._outputs = [output.name for output in whole.proto.graph.output]
 

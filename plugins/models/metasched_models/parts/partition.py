@@ -73,7 +73,7 @@ class Divisible(ABC):
 def in_parts(survey: Callable[[], Divisible], refusal: Refusal, options: ModelOptions) -> Program:
     """For a model that `refusal` kept from being compiled whole."""
     model = surveyed(survey, refusal, options)
-    pieces = Pieces(model.framework, model.package)
+    pieces = Pieces(model.framework, model.package, options)
     return pieces.program(model.path, model.inputs, Divider(model, options, pieces).steps())
 
 
@@ -98,11 +98,11 @@ def surveyed(
 class Pieces:
     """The compiled parts of one artifact, and the framework's."""
 
-    def __init__(self, framework: str, package: str) -> None:
+    def __init__(self, framework: str, package: str, options: ModelOptions) -> None:
         self.fallbacks: list[FallbackNode] = []
         self.results: list[Argument] = []
         """The model's outputs, with typical shapes."""
-        self._framework, self._package, self._extraction = framework, package, Extraction()
+        self._framework, self._package, self._extraction = framework, package, Extraction(options)
         self._variants: list[Variant] = []
         self._tolerances = [0.0]
         self._files: dict[str, bytes] = {}
@@ -207,9 +207,9 @@ class Divider:
                 if isinstance(extent, Size) and (line := extent.linear()):
                     size = max(1, (size - line[2]) // line[1])
                     ranges[line[0]] = own.get(line[0], range_around(size))
-        precision, weights = self._options.precision, self._options.weights
-        options = ModelOptions({}, samples, precision, ranges, weights=weights)
-        return dataclasses.replace(options, multiplies_halves=self._options.multiplies_halves)
+        return dataclasses.replace(
+            self._options, shapes={}, samples=samples, ranges=ranges, extends_caches=False
+        )
 
     def _fallbacks(self) -> tuple[FallbackNode, ...]:
         seconds = self._model.seconds()

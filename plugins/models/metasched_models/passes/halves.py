@@ -25,8 +25,10 @@ from ..graph.nodes import (
     View,
     in_order,
     node,
+    rewrite,
 )
-from ..graph.tensors import cast
+from ..graph.pairs import Pairs
+from ..graph.tensors import cast, reshape
 
 HALF = "float16"
 _CAST = Map("cast")
@@ -57,6 +59,21 @@ def with_wide_intermediates(outputs: Sequence[Node], *, multiplies_halves: bool)
         made = _widened(old, [new[x] for x in old.inputs], old in passed_on) if old.inputs else old
         new[old] = made if old in stays_wide else _as_type(made, old.dtype)
     return [_as_type(new[x], x.dtype) for x in outputs]
+
+
+def is_widening(x: Node) -> bool:
+    return x.op == _CAST and x.dtype == "float32" and x.inputs[0].dtype in (HALF, "bfloat16")
+
+
+def with_narrow_reshapes(outputs: Sequence[Node]) -> list[Node]:
+    """What is reshaped is stored, so it is widened only afterwards, by the kernels that read it."""
+
+    def rule(old: Node, inputs: list[Node]) -> Node:
+        if isinstance(old.op, Reshape) and is_widening(inputs[0]):
+            return cast(reshape(inputs[0].inputs[0], old.shape), old.dtype)
+        return node(old.op, inputs, old.shape, old.dtype)
+
+    return rewrite(outputs, rule)
 
 
 def _widened(old: Node, inputs: list[Node], is_passed_on: bool) -> Node:
@@ -113,13 +130,18 @@ def _passed_on(outputs: Sequence[Node]) -> set[Node]:
 
 
 def _within_kernels(nodes: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
-    """Those on their way to a single reader that is no product."""
+    """Pairs, and those on their way to a single reader, unless a product reads them."""
     readers, found = defaultdict[Node, set[Node]](set), set[Node]()
+    pairs = Pairs(outputs, has_halves=True)
+    unstored = {*filter(pairs.__contains__, nodes), *pairs.statistics}
+
+    def takes_wide(reader: Node) -> bool:
+        return reader in found if _selects(reader) else not isinstance(reader.op, MatMul | Conv)
+
     for x in reversed(nodes):
-        if len(readers[x]) == 1 and x not in outputs:
-            (reader,) = readers[x]
-            if reader in found if _selects(reader) else not isinstance(reader.op, MatMul | Conv):
-                found.add(x)
+        is_within = x in unstored or len(readers[x]) == 1
+        if is_within and x not in outputs and all(map(takes_wide, readers[x])):
+            found.add(x)
         for operand in x.inputs:
             readers[operand].add(x)
     return found

@@ -7,8 +7,8 @@ from ..graph.pairs import Pairs, is_shifted
 from ..graph.tensors import apply, matmul, reduce
 
 
-def with_pairs_only_summed(outputs: Sequence[Node]) -> list[Node]:
-    pairs = Pairs(outputs)
+def with_pairs_only_summed(outputs: Sequence[Node], *, has_halves: bool) -> list[Node]:
+    pairs = Pairs(outputs, has_halves=has_halves)
 
     def rule(old: Node, inputs: list[Node]) -> Node:
         is_over_pairs = old not in pairs and old.inputs[0] in pairs

@@ -18,6 +18,7 @@ from ..graph.constraints import demanded_by
 from ..graph.nodes import Node, Unsupported, constant, in_order, open_sizes
 from ..source import COMPUTED_TYPES, NeedsFixedSizes, Refusal, Source
 from . import numbers, ops
+from .devices import CPU, gpu_of, moved
 from .ops.checking import Assertion, asserted
 from .program import FxNode, is_seeded, needed_calls, to_numpy, type_name
 from .tracing import decomposed
@@ -65,6 +66,7 @@ class Importer:
             raise Unsupported("control flow is not supported")
         if not isinstance(target, torch._ops.OpOverload):
             return numbers.computed(target, args)
+        args, kwargs = moved((args, kwargs), CPU) if gpu_of(call) else (args, kwargs)
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Node | Size)]
         is_known = all(isinstance(x, Node) and x.value is not None for x in operands)
         result = self._converted(target, args, kwargs, traced)

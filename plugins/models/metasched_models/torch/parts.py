@@ -20,6 +20,7 @@ from ..importing import imported
 from ..parts.partition import PRODUCTS_AN_ELEMENT, Divisible
 from ..parts.segments import Segment, Segmenter, Unit
 from ..shapes import choose_shapes, with_extents
+from .devices import gpu_of
 from .exports import cause
 from .program import AtenProgram, FxNode, is_open, is_seeded, to_numpy
 from .source import AtenSource, evaluate
@@ -70,7 +71,10 @@ class AtenParts(Divisible):
         calls, constants = _calls(segment), self._program.constants
         outputs = [self._nodes[name] for name in segment.outputs]
         file = io.BytesIO()
-        torch.save(_as_data(segment.inputs, constants, calls, outputs), file)
+        data = _as_data(segment.inputs, constants, calls, outputs)
+        operands = (x for call in calls for x in call.all_input_nodes)
+        devices = {x.name: str(gpu) for x in operands if (gpu := gpu_of(x))}
+        torch.save(data | {"devices": devices} if devices else data, file)
         return file.getvalue()
 
     def _run(self, samples: Mapping[str, Any]) -> tuple[dict[FxNode, Any], dict[FxNode, float]]:

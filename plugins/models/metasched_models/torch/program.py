@@ -59,6 +59,7 @@ class AtenProgram:
             raise Refusal(f"{path}: {error}.") from None
         outputs, attributes = graph.output_node().args[0], graph.find_nodes(op="get_attr")
         constants = {x: operator.attrgetter(x.target)(module) for x in attributes} | {**constants}
+        constants = {k: x.cpu() if torch.is_tensor(x) else x for k, x in constants.items()}
         calls = needed_calls(graph)
         return cls(path, calls, outputs=outputs, constants=constants, **fields)
 
@@ -140,6 +141,6 @@ def to_numpy(value: Any) -> Array:
     if not torch.is_tensor(value):
         value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
     try:
-        return as_array(value.detach().resolve_conj().resolve_neg().contiguous())
+        return as_array(value.detach().resolve_conj().resolve_neg().contiguous().cpu())
     except (RuntimeError, BufferError):
         raise Refusal(f"a tensor of {value.dtype} and {value.layout} is not supported.") from None

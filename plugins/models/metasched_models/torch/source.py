@@ -14,6 +14,7 @@ from metasched.sizes import Size
 
 from ..graph.nodes import Input, Node, node
 from ..source import DeclaredInput, Source
+from .devices import run_on_host
 from .exports import cause
 from .importer import Importer
 from .ops import name_of
@@ -93,7 +94,7 @@ def evaluate(call: FxNode, values: Mapping[FxNode, Any]) -> Any:
     """In PyTorch. Memory that it would leave as it finds it is zero, as in our graph."""
     args, kwargs = map_arg((call.args, call.kwargs), values.__getitem__)
     with torch.no_grad():
-        result = call.target(*args, **kwargs)
+        result = run_on_host(call, args, kwargs)
     return torch.zeros_like(result) if name_of(call.target) in UNINITIALISED else result
 
 

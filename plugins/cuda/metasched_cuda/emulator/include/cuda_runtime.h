@@ -20,7 +20,7 @@ enum cudaError_t {
   cudaErrorLaunchFailure = 719,
   cudaErrorNotSupported = 801,
 };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDefault };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaEvent_t = void*;
 using cudaStream_t = struct CUstream_st*;
@@ -62,12 +62,15 @@ namespace emulator {
 struct OptIn {
   void (*kernel)();
   size_t bytes;
+  int device_number;
   OptIn* next;
 };
+static int current_number;
 static OptIn* opt_ins;
 
 static inline size_t shared_limit(void (*kernel)(), size_t dynamic_bytes) {
   for (OptIn* entry = opt_ins; entry; entry = entry->next) {
+    if (entry->device_number != current_number) continue;
     if (entry->kernel == kernel && dynamic_bytes <= entry->bytes) return device.max_shared_bytes;
   }
   return 48 * 1024;
@@ -111,8 +114,14 @@ static inline cudaError_t cudaGetDeviceCount(int* count) {
   return cudaSuccess;
 }
 
+// Any number serves, and all share one memory.
 static inline cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = emulator::current_number;
+  return cudaSuccess;
+}
+
+static inline cudaError_t cudaSetDevice(int device) {
+  emulator::current_number = device;
   return cudaSuccess;
 }
 
@@ -143,33 +152,13 @@ template <typename Kernel>
 static cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   auto* entry = static_cast<emulator::OptIn*>(malloc(sizeof(emulator::OptIn)));
   if (!entry) return cudaErrorMemoryAllocation;
-  *entry = {reinterpret_cast<void (*)()>(kernel), size_t(bytes), emulator::opt_ins};
+  *entry = {reinterpret_cast<void (*)()>(kernel), size_t(bytes), emulator::current_number,
+            emulator::opt_ins};
   emulator::opt_ins = entry;
   return cudaSuccess;
 }
 
-// Launches are synchronous, so a fault comes back from the launch that caused it.
-template <typename... Parameters>
-static cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 block,
-                                    void** arguments, size_t shared_bytes, cudaStream_t = nullptr) {
-  auto erased = reinterpret_cast<void (*)()>(kernel);
-  size_t limit = emulator::shared_limit(erased, shared_bytes);
-  auto run_thread = emulator::Invoker<Parameters...>::run_thread;
-  bool clean = emulator::launch(
-      {&emulator::device, grid, block, shared_bytes, limit, run_thread, erased, arguments});
-  return clean ? cudaSuccess : cudaErrorLaunchFailure;
-}
-
-template <typename... Parameters, typename... Values>
-static cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config,
-                                      void (*kernel)(Parameters...), Values&&... values) {
-  auto launch = [&](Parameters... converted) {
-    void* arguments[] = {&converted..., nullptr};
-    return cudaLaunchKernel(kernel, config->gridDim, config->blockDim, arguments,
-                            config->dynamicSmemBytes, config->stream);
-  };
-  return launch(std::forward<Values>(values)...);
-}
+#include "cuda_graphs.h"
 
 static inline cudaError_t cudaGetDriverEntryPointByVersion(
     const char* name, void** function, unsigned /* version */, unsigned long long /* flags */,
@@ -180,12 +169,15 @@ static inline cudaError_t cudaGetDriverEntryPointByVersion(
   return cudaSuccess;
 }
 
-static inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+// Nothing is ever under way, so there is nothing to wait for. A capture forbids it all the same.
+static inline cudaError_t cudaDeviceSynchronize() {
+  return emulator::capture ? cudaErrorInvalidValue : cudaSuccess;
+}
 
-static inline cudaError_t cudaEventCreate(cudaEvent_t*) { return cudaErrorNotSupported; }
-static inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaErrorNotSupported; }
-static inline cudaError_t cudaEventRecord(cudaEvent_t) { return cudaErrorNotSupported; }
-static inline cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaErrorNotSupported; }
-static inline cudaError_t cudaEventElapsedTime(float*, cudaEvent_t, cudaEvent_t) {
-  return cudaErrorNotSupported;
+enum { cudaEventDisableTiming };
+static inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t*, unsigned) { return cudaSuccess; }
+static inline cudaError_t cudaEventDestroy(cudaEvent_t) { return cudaSuccess; }
+static inline cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+static inline cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) {
+  return cudaSuccess;
 }

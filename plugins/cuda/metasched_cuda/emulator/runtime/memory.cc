@@ -305,7 +305,13 @@ void begin_block() {
   earlier_reads.clear();
 }
 
+bool is_shared(const void* address) {
+  auto holds = [=](const Region& region) { return region.shared && region.holds(address, 1); };
+  return std::any_of(regions.begin(), regions.end(), holds);
+}
+
 void end_interval() {
+  settle_requests();
   if (uninitialised_read.address) {
     running.actor = uninitialised_read.actor;
     fault("uninitialised-read", "reads %s, which nothing in this block has written",
@@ -363,6 +369,14 @@ bool is_allocated(const void* address, size_t bytes) {
   std::lock_guard lock(device_mutex);
   auto holds = [=](const Region& region) { return region.holds(address, bytes); };
   return bytes == 0 || std::any_of(regions.begin(), regions.end(), holds);
+}
+
+// The caller keeps it, and may free it at any time. So it replaces those that it overlaps.
+extern "C" void emulator_borrow(char* base, size_t bytes) {
+  std::lock_guard lock(device_mutex);
+  auto overlaps = [=](const Region& x) { return x.base < base + bytes && base < x.base + x.bytes; };
+  regions.erase(std::remove_if(regions.begin(), regions.end(), overlaps), regions.end());
+  regions.push_back({base, bytes, "a caller's buffer", false, 0});
 }
 
 }  // namespace emulator

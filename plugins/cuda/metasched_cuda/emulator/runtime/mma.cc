@@ -18,7 +18,6 @@ struct Lane {
 };
 
 Lane all_lanes[kMaxThreads];
-uint64_t conflicts;
 
 Lane* warp_lanes() { return all_lanes + running.actor - lane(); }
 
@@ -87,16 +86,6 @@ void multiply(Element left, Element right) {
   }
 }
 
-// A row covers four of the 32 banks. Different rows in the same banks take a pass each.
-int passes(const Lane* rows) {
-  int in_banks[8] = {};
-  for (int r = 0; r < 8; ++r) {
-    auto is_same = [&](const Lane& other) { return other.row == rows[r].row; };
-    in_banks[rows[r].row / 16 % 8] += std::none_of(rows, rows + r, is_same);
-  }
-  return *std::max_element(in_banks, in_banks + 8);
-}
-
 // Lanes 8m to 8m + 7 give the rows of matrix m. Four consecutive lanes receive each of its rows,
 // or with .trans each of its columns.
 void load_matrix(int m, bool transposed, int line) {
@@ -108,7 +97,9 @@ void load_matrix(int m, bool transposed, int line) {
     check_read(row, sizeof matrix[r], warp_actor());
     memcpy(matrix[r], row, sizeof matrix[r]);
   }
-  conflicts += passes(lanes + 8 * m) - 1;
+  uint32_t rows[8];
+  for (int r = 0; r < 8; ++r) rows[r] = lanes[8 * m + r].row;
+  note_conflicts(rows, 8, sizeof *matrix);
   for (int id = 0; id < kWarpSize; ++id) {
     auto at = [&](int i) { return transposed ? matrix[i][id / 4] : matrix[id / 4][i]; };
     lanes[id].result.words[m] = at(id % 4 * 2) | uint32_t(at(id % 4 * 2 + 1)) << 16;
@@ -138,7 +129,5 @@ Registers multiply_fragments(Element left, Element right, const uint32_t* a, con
   }
   return self.result;
 }
-
-extern "C" uint64_t emulator_bank_conflicts() { return conflicts; }
 
 }  // namespace emulator

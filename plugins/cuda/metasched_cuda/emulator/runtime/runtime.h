@@ -129,6 +129,12 @@ void begin_launch(const Launch& launch);
 void begin_block();
 void end_interval();  // Every thread of the block has reached a barrier, or its end.
 void end_launch();
+bool is_shared(const void* address);
+
+// banks.cc
+void note_conflicts(const uint32_t* addresses, int count, size_t bytes);
+void note_access(const void* address, size_t bytes, const void* code);
+void settle_requests();
 
 void check_read(const void* address, size_t bytes, Actor actor);
 void check_write(const void* address, size_t bytes, Actor actor);

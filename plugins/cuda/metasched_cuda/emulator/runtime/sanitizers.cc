@@ -23,17 +23,17 @@ extern "C" {
 
 void __tsan_init() {}
 
-void __tsan_read_range(void* address, size_t bytes) {
-  if (on_device_thread) check_read(address, bytes, running.actor);
-}
+#define ACCESS(check, address, bytes)                       \
+  if (!on_device_thread) return;                            \
+  check(address, bytes, running.actor);                     \
+  note_access(address, bytes, __builtin_return_address(0))
 
-void __tsan_write_range(void* address, size_t bytes) {
-  if (on_device_thread) check_write(address, bytes, running.actor);
-}
+void __tsan_read_range(void* address, size_t bytes) { ACCESS(check_read, address, bytes); }
+void __tsan_write_range(void* address, size_t bytes) { ACCESS(check_write, address, bytes); }
 
-#define ACCESS_HOOKS(bytes)                                                        \
-  void __tsan_read##bytes(void* address) { __tsan_read_range(address, bytes); }    \
-  void __tsan_write##bytes(void* address) { __tsan_write_range(address, bytes); }
+#define ACCESS_HOOKS(bytes)                                                          \
+  void __tsan_read##bytes(void* address) { ACCESS(check_read, address, bytes); }     \
+  void __tsan_write##bytes(void* address) { ACCESS(check_write, address, bytes); }
 
 ACCESS_HOOKS(1)
 ACCESS_HOOKS(2)

@@ -9,6 +9,7 @@ from . import (  # noqa: F401  (each adds to the tables)
     elementwise,
     experts,
     functions,
+    gpu_attention,
     indexing,
     normalising,
     pooling,
