@@ -38,7 +38,7 @@ class BindThreads(Rule):
         if not isinstance(sch.target, GpuTarget) or any(map(is_bound, loops)):
             return
         if steps_in(block.node):
-            sch.decline("a recurrence runs on a single thread of a GPU, and so is slow", warn=True)
+            sch.decline("this recurrence has no tiles, so it runs on a single thread", warn=True)
         if has_ordered_steps(block.node):
             bind_independent_axes(sch, block)
             return

@@ -10,6 +10,7 @@ from tvm import tirx
 from cuda_harness import emulate, emulate_schedule, kernel, random_integers
 from cuda_schedules import elementwise, many_functions, row_sum, simt_matmul, two_kernels
 from cuda_wmma import wmma_matmul
+from metasched_cuda import emulator
 
 
 def assert_multiplies(mod, dtype, *, transposed=False):

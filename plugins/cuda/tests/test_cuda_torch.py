@@ -139,3 +139,22 @@ def test_a_fallback_node_is_told_its_gpu(tmp_path):
     files = [path.read_bytes() for path in Artifact.read(result.artifact).files.values()]
     parts = [torch.load(io.BytesIO(content)) for content in files if content.startswith(b"PK")]
     assert {part["devices"][name] for part in parts for name in part["inputs"]} == {"cuda:1"}
+
+
+def test_a_layer_in_float16_is_seven_launches(calls, tmp_path):
+    layer = torch.nn.TransformerEncoderLayer(64, 2, 128, 0.0, "gelu", batch_first=True).half()
+    q, k, v = (torch.nn.Linear(64, 64).half() for _ in range(3))
+
+    def bert(x):
+        heads = (each(x).unflatten(2, (2, -1)).transpose(1, 2) for each in (q, k, v))
+        mixed = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = layer.norm1(layer.self_attn.out_proj(mixed) + x)
+        return layer.norm2(layer.linear2(functional.gelu(layer.linear1(x))) + x)
+
+    x, fast = torch.randn(2, 40, 64).half(), torch.compile(bert, backend="metasched")
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(fast(x), bert(x), atol=2e-2, rtol=0)
+    (source,) = (path.read_text() for path in tmp_path.glob("cache/builds/*/artifact/*.cu"))
+    assert len(calls) == 3 and "softmax_weight" in source
+    assert source.count('TRY(launch("') == 6  # The two norms are one task.

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 
 from metasched.rules import Block, Choice, Schedule, constant, find, is_call, substitute
 
-from .stages import Read, Stage, like, stage_of
+from .stages import Read, Stage, factors_of, like, stage_of
 
 Group = tuple[Stage, ...]
 """Producers first. Only the last ones, its results, are read from outside."""
@@ -101,6 +101,17 @@ def has_siblings(group: Group) -> bool:
     sources = [stage.sources for stage in group if stage.is_product]
     is_several = len(sources) > 1 and len(group) - len(producers_in(group)) > 1
     return is_several and bool(frozenset.intersection(*sources))
+
+
+def has_distances(group: Group) -> bool:
+    """Whether it sums something other than products over all pairs of two operands' rows."""
+
+    def is_plain(stage: Stage) -> bool:
+        return all(form is not None and len(form) < 2 for x in stage.reads for form in x.forms)
+
+    sums = (x for x in group if x.is_product and _is_outer_product(x) and is_plain(x))
+    loads = (find(factor, ir.TensorLoad) for x in sums for factor in factors_of(x.value))
+    return any(len({load.source for load in each}) > 1 for each in loads)
 
 
 def is_stencil(group: Group) -> bool:

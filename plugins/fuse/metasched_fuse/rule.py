@@ -45,8 +45,8 @@ class FuseStages(Rule):
         return True
 
     def _is_of_interest(self, group: Group, *, on_cpu: bool) -> bool:
-        is_of_siblings = not on_cpu and groups.has_siblings(group)
-        return groups.is_stencil(group) or groups.is_pairwise(group) or is_of_siblings
+        is_for_gpu = not on_cpu and (groups.has_siblings(group) or groups.has_distances(group))
+        return groups.is_stencil(group) or groups.is_pairwise(group) or is_for_gpu
 
     def _pays_on_gpu(self, sch: Schedule, group: Group, stream: Stream) -> bool | None:
         return planning.pays(sch, group, stream)
@@ -74,7 +74,8 @@ class FuseStages(Rule):
         if isinstance(stream.length, OpenExtent) and stream.is_online:
             # Only chunks keep the memory linear in the length. A short one is mostly padding.
             pays = stream.length >= _LONG or (pays and not on_cpu)
-        return sch.sample(f"{root.label}.use", Choice([True, False], [8, 1] if pays else [1, 2]))
+        weights, fallbacks = [8, 1] if pays else [1, 2], [False] * (pays and not on_cpu)
+        return sch.sample(f"{root.label}.use", Choice([True, False], weights, fallbacks=fallbacks))
 
     def _fuse(self, sch: Schedule, members: dict[Stage, Block], root: Block) -> None:
         group = tuple(members)

@@ -139,11 +139,14 @@ class _Rewrite:
         if not folds:
             raise _NoMatch
         while True:
+            known = len(self._dims)
             for stage in reversed(self._group):
                 if stage in folds:
                     self._mark(stage, stage.over[0])
                 elif stage.buffer in self._dims:
                     self._mark(stage, stage.axes[self._dims[stage.buffer]])
+            for stage in (x for x in self._group if not x.over and not x.is_result):
+                self._mark_reader(stage)
             length = folds[0].over[0].extent
             others = [
                 stage
@@ -152,6 +155,8 @@ class _Rewrite:
                 and stage.buffer not in self._dims
                 and (not stage.sources.isdisjoint(self._dims) or _is_open_like(stage, length))
             ]
+            if not others and len(self._dims) > known:
+                continue
             if not others:
                 return sorted(folds, key=self._group.index)
             if not all(len(x.over) == 1 and is_equal(x.over[0].extent, length) for x in others):
@@ -171,6 +176,13 @@ class _Rewrite:
                 dim = read.dim_of(axis)
                 if dim is None or self._dims.setdefault(read.buffer, dim) != dim:
                     raise _NoMatch
+
+    def _mark_reader(self, stage: Stage) -> None:
+        """Elementwise work on a stage that has the long axis has it too."""
+        for read in (x for x in stage.reads if x.buffer in self._dims):
+            dims = [read.dim_of(axis) for axis in stage.axes]
+            if self._dims[read.buffer] in dims:
+                self._dims.setdefault(stage.buffer, dims.index(self._dims[read.buffer]))
 
     def stream(self) -> Stream:
         if any(fold.buffer in self._dims for fold in self._folds):

@@ -319,7 +319,11 @@ def rows_of(stream: Stream) -> Cut | None:
     cuts = [cut for cut in stream.cuts if cut.extent > 1]
     states = [each.state for each in stream.running]
     whole = [cut for cut in cuts if all(x in _dims_along(stream, cut) for x in states)]
-    whole = [cut for cut in whole if cut is not cuts[-1]] or whole
+
+    def is_innermost(cut: Cut) -> bool:
+        dims = _dims_along(stream, cut)
+        after = (x.axes[dims[x.buffer] + 1 :] for x in stream.stages if x.buffer in dims)
+        return all(axis.extent == 1 for axes in after for axis in axes)
 
     def merit(cut: Cut) -> tuple[int, int]:
         dims, shared = _dims_along(stream, cut), 0
@@ -329,7 +333,7 @@ def rows_of(stream: Stream) -> Cut | None:
             shared += sum(var not in read.variables for read in outer)
         return shared * min(cut.extent, 64), stream.cuts.index(cut)
 
-    return max(whole, key=merit, default=None)
+    return max([cut for cut in whole if not is_innermost(cut)] or whole, key=merit, default=None)
 
 
 def row_dims(stream: Stream) -> dict[ir.Var, int]:

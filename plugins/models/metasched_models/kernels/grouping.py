@@ -22,6 +22,7 @@ from .neighbours import with_gates_joined, with_launches_saved
 _SHORT_ROW = 512
 """A tile can hold whole rows of so many pairs, and pass over them again."""
 _MOST_KERNELS = 48
+_FACTORS = Map("mul"), Map("div")
 
 
 @dataclass(eq=False)
@@ -141,7 +142,8 @@ def _is_one_pass(parts: Sequence[Fusion], sweep: _Sweep, pairs: Pairs) -> bool:
         late.add(x)
         if x in pairs and not isinstance(x.op, View | Reshape):
             is_weight = x.op == Map("exp") and is_shifted(x.inputs[0])
-            if not (is_weight or is_shifted(x) or x.op in (Map("mul"), Map("div"))):
+            is_rounded = x.op == Map("cast") and x.inputs[0].op in _FACTORS
+            if not (is_weight or is_shifted(x) or x.op in _FACTORS or is_rounded):
                 return False
     return True
 

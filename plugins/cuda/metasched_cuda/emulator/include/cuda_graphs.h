@@ -13,7 +13,7 @@ struct Node {
   Launch launch;
   int count;
   size_t sizes[kMostArguments];
-  struct { alignas(64) char bytes[128]; } values[kMostArguments];
+  struct { alignas(128) char bytes[128]; } values[kMostArguments];
   void* to;
   const void* from;
   size_t copied;
@@ -46,7 +46,7 @@ static Graph* capture;
 
 static inline cudaError_t submit(Node& node, cudaStream_t stream) {
   if (!capture || capture->stream != stream) return node.run();
-  Node* kept = static_cast<Node*>(memcpy(aligned_alloc(64, sizeof node), &node, sizeof node));
+  Node* kept = static_cast<Node*>(memcpy(aligned_alloc(alignof(Node), sizeof node), &node, sizeof node));
   (capture->last ? capture->last->next : capture->first) = kept;
   capture->last = kept;
   return cudaSuccess;
