@@ -64,7 +64,7 @@ def test_the_bundle_checks_before_it_times(measured):
         ("", "candidate_000", '"crash", "detail": "========= a mock hazard'),
         ("", "--child", "fails on the reference program too"),
         ("return 46;", "", "no program is to blame"),
-        ("cudaMemcpy((void*)parameters[1], name, 1, {});", "", "wrote to its input 'a'"),
+        ("cudaMemcpy((void*)parameters[1], function->name, 1, {});", "", "wrote to its input 'a'"),
     ],
     ids=["a hazard", "a broken sanitizer", "a busy device", "a write to an input"],
 )
@@ -74,7 +74,7 @@ def test_what_else_the_bundle_finds(call, hazard, report, measured, tmp_path, mo
     manifest = json.loads((folder / "bundle.json").read_text())
     del manifest["programs"]["candidate_001"], manifest["programs"]["cublas"]
     (folder / "bundle.json").write_text(json.dumps(manifest))
-    victim, last = folder / "candidate_000.cu", "return check(name, cudaDeviceSynchronize"
+    victim, last = folder / "candidate_000.cu", "TRY(started ? started"
     victim.write_text(victim.read_text().replace(last, call + last))
     monkeypatch.setenv("MOCK_HAZARD", hazard)
     done = measure(folder, Machine(tmp_path / "machine"), "--sanitize")

@@ -168,7 +168,7 @@ def test_cold_calls_take_turns_over_copies_of_the_constants(machine, tmp_path, m
 @pytest.mark.slow
 def test_a_kernel_that_writes_to_an_input_is_wrong(machine):
     # After the last launch, so that the output is right.
-    write = "cudaMemcpy((void*)parameters[0], name, 1, cudaMemcpyHostToDevice);"
-    machine.edit_sources((r"return check\(name, cudaDeviceSynchronize", write + r"\g<0>"))
+    write = "cudaMemcpy((void*)parameters[0], function->name, 1, cudaMemcpyHostToDevice);"
+    machine.edit_sources((r"TRY\(started \? started", write + r"\g<0>"))
     (drawn,) = metasched.sample("einsum:i,i->i:i=64", 1, check=True, target="cuda").samples
     assert str(drawn.failure) == "wrong: the kernel wrote to its input 'a'."

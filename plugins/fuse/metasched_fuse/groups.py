@@ -34,7 +34,7 @@ def group_of(
     """
     blocks = sch.blocks()
     writers = Counter(region.source for each in blocks for region in each.node.writes)
-    if max(writers.values()) > 1:
+    if any(count > 1 for count in writers.values()):
         return {}
     members: dict[Stage, Block] = {}
     moving: dict[Stage, set[ir.Var]] = {}

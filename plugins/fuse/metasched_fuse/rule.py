@@ -45,8 +45,11 @@ class FuseStages(Rule):
         return True
 
     def _is_of_interest(self, group: Group, *, on_cpu: bool) -> bool:
-        is_for_gpu = not on_cpu and (groups.has_siblings(group) or groups.has_distances(group))
-        return groups.is_stencil(group) or groups.is_pairwise(group) or is_for_gpu
+        if not on_cpu and (groups.has_siblings(group) or groups.has_distances(group)):
+            return True
+        # A GPU tiles a product better alone, whatever view of it follows.
+        is_alone = not on_cpu and [x.is_product for x in group if x.over] == [True]
+        return groups.is_pairwise(group) or (groups.is_stencil(group) and not is_alone)
 
     def _pays_on_gpu(self, sch: Schedule, group: Group, stream: Stream) -> bool | None:
         return planning.pays(sch, group, stream)

@@ -26,11 +26,11 @@ def test_a_half_precision_transformer_on_tensor_cores(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.nvcc
-def test_a_scatter_is_linear_and_a_recurrence_is_said_to_be_slow(tmp_path):
+def test_a_scatter_is_linear_and_a_recurrence_has_many_threads(tmp_path):
     g = small_models.Graph(opset=18)
     at = g.input("at", [50, 1], "int64")
     sums = g.ScatterND(g.input("x", [20, 32]), at, g.input("rows", [50, 32]), reduction="add")
     path = g.save(tmp_path / "m.onnx", *g.TopK(sums, [2], outputs=2))
     result = metasched.build(path, output=tmp_path / "out", target="cuda:sm_90", fallback=False)
     assert set(result.sources) == {"defaults"}, result.warnings
-    assert any("single thread" in warning for warning in result.warnings)
+    assert not result.warnings
