@@ -14,11 +14,16 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+if sys.platform not in ("linux", "darwin"):
+    sys.exit("metasched runs on Linux and macOS. On Windows, install it in WSL.")
+
 PACKAGE = Path(__file__).with_name("metasched_runtime")
 BUILD = runpy.run_path(str(PACKAGE / "native" / "build.py"))
 SYSTEM_COMPILER = shlex.split(os.environ.get("CC") or "cc")
 # On a machine with no C compiler, pip fetches this one for the build, and then throws it away.
-ZIG = [sys.executable, "-m", "ziglang", "cc", "-target", f"{platform.machine()}-linux-gnu.2.17"]
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+if sys.platform == "linux":  # So that the library loads on old systems too.
+    ZIG += ["-target", f"{platform.machine()}-linux-gnu.2.17"]
 
 
 class NativeLibrary(BuildHookInterface):

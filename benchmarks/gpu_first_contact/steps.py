@@ -21,7 +21,7 @@ import metasched
 import programs
 import versus
 from kit import CHECKOUT
-from metasched.quick_import import without_torch
+from metasched_runtime.quick_import import without_torch
 from products import TABLE, TUNED, Product
 from running import Found, Step
 

@@ -97,7 +97,7 @@ def file_digest(path: Path) -> str:
         return digest.digest()
 
     offsets = range(0, path.stat().st_size, _CHUNK)
-    with ThreadPoolExecutor(host.cores()) as threads:
+    with ThreadPoolExecutor(host.parallelism()) as threads:
         chunks = (threads.map if len(offsets) > 1 else map)(of_chunk, offsets)
         return hashlib.sha256(b"".join(chunks)).hexdigest()
 

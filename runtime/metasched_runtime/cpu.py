@@ -8,13 +8,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import tvm_ffi
 
 from metasched_runtime import host
 from metasched_runtime.arrays import aligned, empty
 from metasched_runtime.dlpack import type_code
 from metasched_runtime.errors import ArtifactError
 from metasched_runtime.executable import WEIGHTS, WEIGHTS_INDEX, Executable
+from metasched_runtime.ffi import tvm_ffi
 from metasched_runtime.native.functions import Library
 from metasched_runtime.signature import Array, Signature
 from metasched_runtime.weights import open_weights

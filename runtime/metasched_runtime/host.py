@@ -1,13 +1,13 @@
-"""What this process may use: which instructions, and how many cores."""
+"""What this process may use: which instructions, how many cores, and how much memory."""
 
+import ctypes
 import functools
-import os
 import platform
 from collections.abc import Iterable
 
 from metasched_runtime import native
 
-# The extensions that generated code can use: LLVM's name, then Linux's, which native/host.c uses.
+# The extensions that generated code can use: LLVM's name, then Linux's, as in native/features.c.
 _SAME_NAME = (
     "sse2 ssse3 sse4a popcnt movbe bmi2 adx f16c fma fma4 xop tbm gfni avx avx2 avx512f avx512cd "
     "avx512bw avx512dq avx512vl avx512ifma avx512vbmi sve sve2 i8mm bf16"
@@ -30,6 +30,7 @@ FEATURE_FLAGS = {name: name for name in _SAME_NAME.split()} | {
     "fullfp16": "asimdhp",
     "fp16fml": "asimdfhm",
 }
+_MAX_PROCESSORS = 8192
 
 
 def machine() -> str:
@@ -39,7 +40,7 @@ def machine() -> str:
 @functools.cache
 def features() -> frozenset[str]:
     """This processor's, by LLVM's names."""
-    has = native.library().metasched_native_has_feature
+    has = native.own_copy().metasched_native_has_feature
     return frozenset(name for name, flag in FEATURE_FLAGS.items() if has(flag.encode()))
 
 
@@ -52,7 +53,27 @@ def obstacle(target_machine: str, arch: str, wanted: Iterable[str]) -> str | Non
     return None
 
 
+def processors() -> list[int]:
+    """The logical processors that it may run on, though OpenMP may have pinned this thread."""
+    numbers = (ctypes.c_int * _MAX_PROCESSORS)()
+    return numbers[: native.own_copy().metasched_native_processors(numbers)]
+
+
+def parallelism() -> int:
+    """How many of those its container's quota lets it keep busy."""
+    return min(len(processors()), native.own_copy().metasched_native_quota(b""))
+
+
 def cores() -> int:
-    """How many cores this process may use, given its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(count or 1, native.library().metasched_native_quota(b""))
+    """The same, with a core's hardware threads counted as one."""
+    return int(native.own_copy().metasched_native_cores(b""))
+
+
+def threads(most: int = 0) -> int:
+    """How many a kernel gets if its loader asks for no number. Its builder may have set `most`."""
+    return int(native.own_copy().metasched_native_threads(most, 0))
+
+
+def memory() -> int:
+    """The bytes that the machine has, or that the container may use."""
+    return int(native.own_copy().metasched_native_memory(b""))

@@ -32,9 +32,9 @@ def load(
 ) -> Kernel:
     """Open the artifact in the folder `path`. `constants` are copied and packed once, here.
 
-    On a processor, a call runs on up to `threads` threads. The default is as many as the artifact
-    was tuned for, or fewer if the process may not use that many cores. `TVM_NUM_THREADS` overrides
-    the default.
+    On a processor, a call runs on up to `threads` threads. The default is one for each physical
+    core that the process may use, up to any `--threads` that the artifact was made with.
+    `TVM_NUM_THREADS` overrides the default.
 
     An artifact is native code: load only those whose maker you trust.
     """
@@ -58,7 +58,7 @@ def load(
         return first.serve(functools.partial(joined, numbers), given or {})
 
     if PLAN in artifact.files:
-        threads = threads or min(artifact.target.get("threads", 1), host.cores())
+        threads = threads or host.threads(artifact.target.get("threads", 1))
         kernel: Kernel = Parts(artifact, served, constants, threads)
     else:
         kernel = served(range(len(pairs)), constants)

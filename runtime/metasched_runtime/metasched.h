@@ -44,8 +44,8 @@ typedef struct metasched metasched;
  * arguments, and are copied and packed here. A model has none. */
 static inline metasched *metasched_open(const char *folder, const void *const *constants);
 
-/* The same, for calls on up to `threads` threads. With 0, they get as many as the artifact was
- * tuned for, if the process may use that many cores. */
+/* The same, for calls on up to `threads` threads. With 0, they get one for each physical core
+ * that the process may use, up to any --threads that the artifact was made with. */
 static inline metasched *metasched_open_with_threads(const char *folder, const void *const *constants, int threads);
 
 /* Gives 0 on success. `arguments` are the inputs and then the outputs. `variant` counts through the

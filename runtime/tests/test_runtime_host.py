@@ -30,7 +30,7 @@ def test_the_containers_quota(tmp_path, membership, files, cores):
     for name, text in (placed | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert native.library().metasched_native_quota(bytes(tmp_path)) == cores
+    assert native.own_copy().metasched_native_quota(bytes(tmp_path)) == cores
 
 
 def test_the_features_are_those_that_linux_reports():

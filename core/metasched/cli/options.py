@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from metasched.quick_import import without_torch
 from metasched.workers.forkserver import ForkServer
 from metasched.workers.scratch import as_temporary_folder
+from metasched_runtime.quick_import import without_torch
 
 if TYPE_CHECKING:
     from metasched.plugins.registry import Registry

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from metasched.driver.reading import read_program
 from metasched.driver.settings import Settings, WorkloadLike, discover
 from metasched.driver.targeting import backend_and_arch, builder_of, make_builder, space_and_target
@@ -31,6 +29,7 @@ from metasched.search.proposer import Proposer
 from metasched.space.space import Space
 from metasched.workers.executor import Executor
 from metasched.workers.forkserver import ForkServer
+from metasched_runtime import host
 
 T = TypeVar("T")
 
@@ -140,10 +139,10 @@ def _connect(registry: Registry, address: ClusterAddress, spec: WorkerSpec) -> C
 
 
 def require_memory(workload: Workload) -> None:
-    needed, installed = _COPIES_IN_A_CHECK * workload.nbytes, psutil.virtual_memory().total
+    needed, installed = _COPIES_IN_A_CHECK * workload.nbytes, host.memory()
     if needed > installed:
         raise UsageError(
             f"{workload.name} has {workload.nbytes / 2**30:.1f} GiB of tensors. Checking it needs "
-            f"{_COPIES_IN_A_CHECK} times that, and this machine has {installed / 2**30:.1f} GiB. "
-            "Tune a smaller shape."
+            f"{_COPIES_IN_A_CHECK} times that, and this process may use "
+            f"{installed / 2**30:.1f} GiB. Tune a smaller shape."
         )

@@ -48,6 +48,8 @@ class CpuTarget(Target):
     """The instruction set extensions that code may use, by their LLVM names."""
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    most_threads: int = 64
+    """Kernels are timed on `threads`, and should have pieces for this many: a loader may choose."""
 
     @property
     def key(self) -> str:

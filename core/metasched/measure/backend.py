@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from metasched.errors import UsageError
 from metasched.ir.target import Target
+from metasched_runtime import host
 from metasched_runtime.executable import WEIGHTS as WEIGHTS
 from metasched_runtime.executable import Executable as Executable
 from metasched_runtime.signature import Signature
@@ -75,8 +75,7 @@ class Backend(ABC):
 
     def units(self) -> list[str]:
         """The parts of this machine that the process's kernels run on: by default, its cores."""
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ["all"]
-        return [f"core {core}" for core in cores]
+        return [f"core {core}" for core in host.processors()]
 
     @abstractmethod
     def source(self, staged: Staged, target: Target) -> str:

@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import psutil
-
 from metasched.errors import UsageError
 from metasched.ir.program import Program
 from metasched.ir.workload import Workload
@@ -27,6 +25,7 @@ from metasched.workers.deadline import Deadline
 from metasched.workers.executor import Executor
 from metasched.workers.forkserver import ForkServer
 from metasched.workers.pool import Limits, Pool
+from metasched_runtime.host import memory
 
 T = TypeVar("T")
 
@@ -213,7 +212,7 @@ class Bench(Executor["Bench"]):
         """
         self._workspace_bytes = max([self._workspace_bytes, *(w.nbytes for w in workloads)])
         workspaces = self.builder.target.threads * self._workspace_bytes
-        return self.builder.backend.runtime_bytes + min(workspaces, psutil.virtual_memory().total)
+        return self.builder.backend.runtime_bytes + min(workspaces, memory())
 
     def cases(self, workload: Workload) -> tuple[Case, ...]:
         """Inputs and expected outputs, computed at first use."""

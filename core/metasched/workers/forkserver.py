@@ -20,6 +20,7 @@ from typing import Any, ClassVar
 
 from metasched.errors import MetaschedError
 from metasched.workers.scratch import Scratch
+from metasched_runtime import host
 
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # A process with threads cannot safely fork.
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; import metasched.workers.worker as w; w.serve()"
@@ -92,6 +93,8 @@ class ForkServer:
                 env=environment,
                 start_new_session=True,  # Ctrl-C is the owner's to handle.
             )
+        if sys.platform == "linux":  # OpenMP may have pinned this thread, and so its child.
+            os.sched_setaffinity(self._process.pid, host.processors())
         self._connection = Connection(ours.detach())
 
     def fork(self) -> Worker:
@@ -134,8 +137,7 @@ class ForkServer:
 
 def _inheritance() -> object:
     """What a server has from its owner at its start, and does not see change."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    return dict(os.environ), cores
+    return dict(os.environ), host.processors()
 
 
 os.register_at_fork(after_in_child=ForkServer._disown)

@@ -18,6 +18,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from metasched_runtime import host
+
 _ROW = 1 << 12
 """A byte for each core. Odd rows want their cores alone, and even rows share them."""
 _DOORWAY = 1
@@ -30,7 +32,7 @@ class Turn:
 
     def __init__(self, *, is_alone: bool) -> None:
         self._queue = _open(os.environ.get("METASCHED_TURNS") or "/tmp")
-        self._cores = set() if self._queue is None else {c % _ROW for c in os.sched_getaffinity(0)}
+        self._cores = set() if self._queue is None else {c % _ROW for c in host.processors()}
         self._mark(_DOORWAY)
         self._row = 2 * (time.monotonic_ns() // 1000) + is_alone
         self._mark(self._row)

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from metasched.quick_import import without_torch
+from metasched_runtime.quick_import import without_torch
 
 _PRELOADED = ("metasched.measure.jobs", "metasched.cost.features", "metasched.space.space")
 _PR_SET_PDEATHSIG = 1

@@ -34,7 +34,7 @@ class CpuBackend(Backend):
         return self.target(None, target.threads)
 
     def cores(self) -> int:
-        return host.cores()
+        return host.parallelism()
 
     def source(self, staged: Staged, target: Target) -> str:
         return codegen.assembly(lower(staged.module, _cpu(target), staged.lowerings), _cpu(target))

@@ -1,4 +1,4 @@
-/* What every kernel's library holds besides its kernels. linker.py defines CHUNKS before this file.
+/* What every kernel's library holds besides its kernels.
  *
  * The compiled `run` checks shapes, types and strides. `guarded_run` adds what that cannot see, at
  * a few nanoseconds where Python would take microseconds. */
@@ -10,11 +10,14 @@
 
 int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result);
 
-/* For the runtime: how many chunks each parallel loop is cut into. */
-const int metasched_chunks = CHUNKS;
-
-/* A slot that the runtime fills. */
+/* Slots that the runtime fills. That of release 0.1 knows only the first. */
 void (*metasched_set_error)(const char *kind, const char **parts, int32_t count);
+int64_t (*metasched_cut)(int64_t steps, int64_t width);
+
+/* How many chunks a parallel loop is cut into, which depends on the threads that it is loaded with. */
+__attribute__((visibility("hidden"))) int64_t metasched_count_chunks(int64_t steps, int64_t width) {
+  return metasched_cut ? metasched_cut(steps, width) : steps < 1 ? 1 : steps;
+}
 
 /* Generated code reports errors to these. With its own, the library needs no libtvm_ffi. */
 void TVMFFIErrorSetRaisedFromCStrParts(const char *kind, const char **parts, int32_t count) {
@@ -48,8 +51,8 @@ static int refuse(const char *reason) {
   return -1;
 }
 
-/* Only a linked library has this: whether one argument of `run` is a cache that extends another. */
-__attribute__((weak, visibility("hidden"))) int metasched_extends(const TVMFFIAny *args, int output, int input);
+/* Whether one argument of `run` is a cache that extends another. A linked library has its own. */
+__attribute__((weak, visibility("hidden"))) int metasched_extends(const TVMFFIAny *args, int output, int input) { return 0; }
 
 /* guarded_run(number of outputs, arguments of run...). The outputs come last. */
 int __tvm_ffi_guarded_run(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) {
@@ -62,7 +65,7 @@ int __tvm_ffi_guarded_run(void *self, const TVMFFIAny *args, int32_t count, TVMF
     if (tensor && i >= first_output && begins[i] & (item_bytes(tensor) - 1)) return refuse("an output's elements are misaligned");
     for (int j = 0; i >= first_output && j < i; j++) {
       if (begins[i] >= ends[j] || begins[j] >= ends[i]) continue;
-      if (begins[i] != begins[j] || !metasched_extends || !metasched_extends(args, i, j))
+      if (begins[i] != begins[j] || !metasched_extends(args, i, j))
         return refuse("an output overlaps another argument");
     }
   }

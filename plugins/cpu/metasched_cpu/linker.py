@@ -16,8 +16,6 @@ from metasched import MetaschedError, UsageError
 from metasched.rules import CpuTarget
 from metasched.runtime import NATIVE_LIBRARY, host, native_command
 
-from .chunks import chunk_count
-
 _GUARD = Path(__file__).with_name("guard.c")
 
 
@@ -38,14 +36,14 @@ def find_compiler(machine: str) -> tuple[str, ...]:
 def require_compiler(target: CpuTarget) -> None:
     compiler = find_compiler(target.machine)
     try:
-        _guard_object(compiler, chunk_count(target))
+        _guard_object(compiler)
     except MetaschedError as error:
         raise UsageError(f"the C compiler does not work. Repair it, or set CC. {error}") from None
 
 
 def link(objects: Sequence[bytes], library: Path, target: CpuTarget) -> None:
     compiler = find_compiler(target.machine)
-    library.write_bytes(_linked(compiler, (*objects, _guard_object(compiler, chunk_count(target)))))
+    library.write_bytes(_linked(compiler, (*objects, _guard_object(compiler))))
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,13 +76,13 @@ def native_library(machine: str) -> bytes:
         return NATIVE_LIBRARY.read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, NATIVE_LIBRARY.name)
-        _run(*native_command(find_compiler(machine), library))
+        _run(*native_command(find_compiler(machine), library, "linux"))
         return library.read_bytes()
 
 
 @functools.cache
-def _guard_object(compiler: tuple[str, ...], chunks: int) -> bytes:
-    return _compile(compiler, f"#define CHUNKS {chunks}\n{_GUARD.read_text()}")
+def _guard_object(compiler: tuple[str, ...]) -> bytes:
+    return _compile(compiler, _GUARD.read_text())
 
 
 def _compile(compiler: tuple[str, ...], text: str) -> bytes:

@@ -39,7 +39,7 @@ def lower(
     for lowering in lowerings:
         module = ir.IRModule({name: lowering(f, target) for name, f in module.functions.items()})
     module = _finishing()(module)
-    module = tirx.transform.Apply(lambda func: cut_into_chunks(func, target))(module)
+    module = tirx.transform.Apply(cut_into_chunks)(module)
     return tirx.transform.SkipAssert()(module) if is_trusting else module
 
 

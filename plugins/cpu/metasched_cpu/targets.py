@@ -32,12 +32,14 @@ def describe(arch: str | None, threads: int | None) -> CpuTarget:
         features = _features(machine, arch)
     is_runnable = host.obstacle(machine, arch, features) is None
     caches = {f"l{level}_bytes": hardware.cache_bytes(level) for level in (1, 2) if is_runnable}
+    threads = threads or host.cores()
     return CpuTarget(
         arch=arch,
         machine=machine,
         features=tuple(sorted(features)),
         device=hardware.model_name(),
-        threads=threads or host.cores(),
+        threads=threads,
+        most_threads=max(threads, CpuTarget.most_threads),
         **{name: size for name, size in caches.items() if size},  # type: ignore[arg-type]
     )
 

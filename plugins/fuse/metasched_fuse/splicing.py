@@ -47,7 +47,7 @@ class _Nest:
         self.used = set(find(self.statement, ir.Var))
 
 
-def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads: int) -> None:
+def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler) -> None:
     tile = programs.tile
     loops = [*tile.loops, *filter(None, [tile.chunks])]
     rebinding = Rebinding([*programs.inputs, *programs.results], loops, tile.chunks)
@@ -63,7 +63,7 @@ def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads:
             rebinding.keep(buffer, own, rewriter)
             kept.add(buffer)
         private = [x for x in scratch if x in nest.written and x not in kept]
-        rewriter.nest(opaque(own, rebinding(nest.statement), private, rewriter, threads > 1))
+        rewriter.nest(opaque(own, rebinding(nest.statement), private, rewriter, is_parallel=True))
 
     parts: list[list[tirx.Stmt]] = [[], [], []]
     for nest in within:
@@ -77,7 +77,7 @@ def splice(rewriter: Rewriter, programs: Programs, schedule: Scheduler, threads:
     private = [buffer for buffer in scratch if buffer in used and buffer not in kept]
     # A thread takes neighbouring tiles, which should share the most.
     ordered = sorted(tile.loops, key=lambda loop: loop.counter is programs.rows)
-    rewriter.nest(opaque(ordered, body, private, rewriter, threads > 1))
+    rewriter.nest(opaque(ordered, body, private, rewriter, is_parallel=True))
 
 
 def _scheduled(

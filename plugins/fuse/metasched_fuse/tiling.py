@@ -22,14 +22,14 @@ def compute_by_tiles(
         compute_in_kernel(sch, label, stream, rewriter)
         return
     frame = frames(stream, cpu_tilings(stream, sch.target).drawn(sch, label))
-    one_thread = dataclasses.replace(sch.target, threads=1)
+    one_thread = dataclasses.replace(sch.target, threads=1, most_threads=1)
 
     def schedule(name: str, workload: Workload) -> tirx.PrimFunc:
         return scheduled(sch, rule, f"{label}.{name}", workload, one_thread)
 
     sources = frozenset().union(*(stage.sources for stage in stream.stages))
     constants = frozenset(filter(sch.is_constant, sources - stream.buffers))
-    splice(rewriter, programs(frame, constants), schedule, sch.target.threads)
+    splice(rewriter, programs(frame, constants), schedule)
 
 
 def scheduled(

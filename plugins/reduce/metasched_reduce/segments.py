@@ -51,7 +51,7 @@ class ReduceSegments(Rule):
             return nests.in_pieces(columns, plan.width, lambda *where: plan.piece(outer, *where))
 
         work = max(math.prod(tensor.shape) for tensor in sch.workload.tensors)
-        kind = PARALLEL if target.threads > 1 and work > LAUNCH_WORK else SERIAL
+        kind = PARALLEL if target.most_threads > 1 and work > LAUNCH_WORK else SERIAL
         rewriter = Rewriter(sch.func, block.node)
         nest = loops(extents[:-1] or extents, segment, kind)
         rewriter.nest(nests.opaque(rewriter.unused_name("reduced"), nest))

@@ -9,7 +9,7 @@ from metasched.rules import Access, BlockInfo, CpuTarget, divisors
 Sharing = Literal["columns", "rows"]
 """Which the threads divide among themselves first."""
 
-_PANEL_SHARE = 0.45  # Of the L2 cache, for the operand that runs along the vectors.
+PANEL_SHARE = 0.45  # Of the L2 cache, for the operand that runs along the vectors.
 _STRIP_SHARE = 0.25  # For the others.
 _BALANCED = 0.95
 
@@ -49,9 +49,9 @@ class Blocking:
 
         if math.prod(counts[axis] for axis in rows) > 1:  # Else nothing is used twice.
             one_row, axes = dict.fromkeys(others, 1), fixed(columns, *self._summed)
-            self._shrink(inner, axes, self._panels, one_row, _PANEL_SHARE)
+            self._shrink(inner, axes, self._panels, one_row, PANEL_SHARE)
             # Narrow panels that are packed as they are needed can be fetched one ahead.
-            is_near = self._bytes(self._strips, inner) <= _PANEL_SHARE * self.target.l2_bytes
+            is_near = self._bytes(self._strips, inner) <= PANEL_SHARE * self.target.l2_bytes
             if sharing == "columns" and is_near and fixed(columns) and not self.has_constant_panels:
                 inner[columns] = 1
         if sharing == "rows":

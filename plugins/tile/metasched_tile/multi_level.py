@@ -45,8 +45,14 @@ class MultiLevelTiling(Rule):
         priors = [speed ** (4 / self.spread) for speed in speeds.values()]
         vector_axis = sch.sample("vectors", Choice(speeds, priors))
 
+        cold = [x for x in info.reads if sch.workload.is_cold and sch.is_constant(x.buffer)]
         geometry = Geometry.of(
-            info, vector_axis, target, ragged=self.ragged, whole_vectors=self.whole_vectors
+            info,
+            vector_axis,
+            target,
+            ragged=self.ragged,
+            whole_vectors=self.whole_vectors,
+            cold=cold,
         )
         limit = self.max_accumulators or target.vector_registers
         widest = min(self.max_vectors, most_vectors(info, vector_axis))

@@ -6,7 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from metasched.rules import BlockInfo, Choice, CpuTarget, divisors
+from metasched.rules import Access, BlockInfo, Choice, CpuTarget, divisors
+
+from .blocking import PANEL_SHARE
 
 Tile = tuple[int, ...]
 """An extent for each axis of the block: 1 on the reduction axes."""
@@ -20,6 +22,8 @@ _SHORT_SUM = 9
 _STRAIGHT_LINE = 128
 _SHARPNESS = 24
 _PAGE = 4096
+_COLD_BYTES_A_CYCLE = 12
+_ENOUGH_PIECES, _LEAST_PIECE = 16, 8192
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,12 @@ class Geometry:
     aliasing_axes: frozenset[int]
     """Along these, an operand's rows all fall into one set of the L1 cache."""
     ways: int
+    cold_bytes: int
+    """For each lane of a step, what comes from memory and serves only that."""
+    pieces: int
+    """How many tiles it should have, for the threads."""
+    panel: int
+    """How many elements of the vectors' operand stay in the cache."""
 
     @classmethod
     def of(
@@ -55,6 +65,7 @@ class Geometry:
         *,
         ragged: bool,
         whole_vectors: bool,
+        cold: Sequence[Access] = (),
     ) -> "Geometry":
         extents = tuple(getattr(axis.extent, "typical", axis.extent) or 1 for axis in info.axes)
         periods = [p for read in info.reads if (p := read.period(vector_axis))]
@@ -83,6 +94,9 @@ class Geometry:
                 if vector_axis not in read.axes
             ),
             ways=target.l1_bytes // _PAGE,
+            cold_bytes=sum(x.itemsize for x in cold if info.reuse(x) < 2 and not whole_vectors),
+            pieces=min(target.most_threads, _ENOUGH_PIECES, info.iterations // _LEAST_PIECE),
+            panel=int(PANEL_SHARE * target.l2_bytes) // info.write.itemsize,
         )
 
     def even_sizes(self, axis: int) -> Sequence[int]:
@@ -144,6 +158,7 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     spilled = max(0, accumulators + held + 1 - geometry.registers)
     waiting = sum(n * _LOAD_COSTS[wide] for n, wide in zip(loads, is_vector, strict=True))
     cycles = max(accumulators / _PORTS, sum(loads) / _PORTS, _LATENCY) + 0.3 + waiting
+    cycles = max(cycles, width * geometry.cold_bytes / _COLD_BYTES_A_CYCLE + 0.5)
     if spilled:
         cycles = max(cycles + spilled, _ROUND_TRIP)
 
@@ -154,6 +169,11 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
         elif extent % size:
             overhead = 0.95 if axis == geometry.vector_axis else 0.99
             useful *= overhead * extent / (math.ceil(extent / size) * size)
+    terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
+    # A sum that is cut for the cache goes over all the rows in each part, on one thread.
+    spatial = geometry.vector_axis, *geometry.row_axes * (terms * width <= geometry.panel)
+    pieces = math.prod(-(-geometry.extents[axis] // tile[axis]) for axis in spatial)
+    useful *= min(1, pieces / max(1, geometry.pieces)) ** 0.1
     if width % geometry.lanes and width & (width - 1):
         useful *= 0.6  # An odd vector is moved in pieces.
     if all(is_vector) and width < geometry.extents[geometry.vector_axis]:
@@ -161,7 +181,6 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
         useful *= 1 - 0.2 / counts[geometry.vector_axis]
     if any(tile[axis] >= geometry.ways for axis in geometry.aliasing_axes):
         useful *= 0.7  # The rows evict each other.
-    terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
     # In straight-line code LLVM keeps what neighbouring taps share, which takes half the registers.
     is_crowded = accumulators * terms > _STRAIGHT_LINE or 2 * accumulators > geometry.registers
     if terms <= _SHORT_SUM and is_crowded:

@@ -5,12 +5,23 @@ import math
 
 from tvm import tirx
 
-from metasched.rules import Block, Choice, CpuTarget, Loop, OpenExtent, Reject, Role, Rule, Schedule
+from metasched.rules import (
+    Block,
+    Choice,
+    CpuTarget,
+    Loop,
+    OpenExtent,
+    Plan,
+    Reject,
+    Role,
+    Rule,
+    Schedule,
+)
 
 _LAUNCH_WORK = 3000  # Vector operations that one core does in the time of a parallel launch.
 _CALL_COST = 10
 _BYTES_AN_OPERATION = 8  # What one core gets from memory in that time.
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 4
 _CHUNK = 256
 _OPEN_WORK = 2  # In launches. An open nest may have far more work than it typically has.
 
@@ -22,16 +33,17 @@ class Parallelize(Rule):
 
     def finish(self, sch: Schedule, block: Block) -> None:
         target, loops = sch.target, sch.loops(block)
-        if not isinstance(target, CpuTarget) or target.threads == 1 or not loops:
+        if not isinstance(target, CpuTarget) or target.most_threads == 1 or not loops:
             return
         members = sch.children(loops[0])
         if block is not members[-1] or not loops[0].is_serial:  # One visit for each nest.
             return
-        outer = _outer_loops(sch, members, target.threads)
-        if math.prod(map(sch.extent, outer)) == 1:
+        outer = _outer_loops(sch, members, target.most_threads)
+        inner = _next_tiles(sch, members, outer, target.most_threads) if outer else []
+        if math.prod(map(sch.extent, outer + inner)) == 1:
             return
         work = _work(sch, members, target) / _LAUNCH_WORK
-        is_open = any(loop.extent is None for loop in outer)
+        is_open = any(loop.extent is None for loop in outer + inner)
         work = max(work, _OPEN_WORK) if is_open else work
         if work < 0.25 or (work < 16 and not _is_parallel(sch, block, work)):
             return
@@ -40,7 +52,7 @@ class Parallelize(Rule):
             *shared, last = outer if is_open else [sch.fuse(*outer)]
             if outer[-1] is loops[-1] and (last.extent is None or last.extent > _CHUNK):
                 last, _ = sch.split(last, [None, _CHUNK])  # Leave some to vectorise.
-            for loop in (*shared, last):
+            for loop in (*shared, last, *inner):
                 sch.parallel(loop)
 
 
@@ -50,10 +62,35 @@ def _is_parallel(sch: Schedule, block: Block, work: float) -> bool:
     return sch.sample("use", Choice([True, False], [work, 1]))
 
 
+def _plan(sch: Schedule, members: list[Block]) -> Plan | None:
+    return next((x for x in map(sch.plan_of, members) if x and x.roles[Role.PARALLEL]), None)
+
+
+def _next_tiles(sch: Schedule, members: list[Block], outer: list[Loop], threads: int) -> list[Loop]:
+    """The loops over tiles inside `outer`, as far as many threads need them.
+
+    Few threads lose nothing: each takes a run of these tiles, in the order that it had. Threads
+    that share an iteration of `outer` each stage its operands for themselves.
+    """
+    plan, loops = _plan(sch, members), sch.loops(members[-1])
+    if not plan or plan.innermost(Role.OUTPUT) not in loops:
+        return []
+    tiles = loops[: loops.index(plan.roles[Role.OUTPUT][-1]) + 1]
+    first = count = loops.index(outer[-1]) + 1
+    while count < len(tiles) and tiles[count].is_serial:
+        if _tasks(tiles[:count]) >= _TASKS_PER_THREAD * threads:
+            break
+        count += 1
+    return tiles[first:count]
+
+
+def _tasks(loops: list[Loop]) -> int:
+    return math.prod(loop.extent or 1 for loop in loops)  # An open loop may have one step.
+
+
 def _outer_loops(sch: Schedule, members: list[Block], threads: int) -> list[Loop]:
-    for block in members:
-        if (plan := sch.plan_of(block)) and plan.roles[Role.PARALLEL]:
-            return plan.roles[Role.PARALLEL]
+    if plan := _plan(sch, members):
+        return plan.roles[Role.PARALLEL]
     reducing: set[Loop] = set()
     for block in members:
         info = sch.info(block)
@@ -64,7 +101,7 @@ def _outer_loops(sch: Schedule, members: list[Block], threads: int) -> list[Loop
     loops = sch.loops(members[-1])
     outer: list[Loop] = []
     for loop in loops:
-        tasks = math.prod(each.extent or 1 for each in outer)  # An open loop may have one step.
+        tasks = _tasks(outer)
         is_last = loop is loops[-1] and math.prod(map(sch.extent, outer)) > 1
         is_irregular = loop.extent is None and not isinstance(sch.extent(loop), OpenExtent)
         if tasks >= _TASKS_PER_THREAD * threads or is_last or loop in reducing or is_irregular:

@@ -2,20 +2,26 @@
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_int, c_void_p
+from ctypes import c_char_p, c_int, c_longlong, c_void_p
 
 from metasched_runtime.native.build import NAME, NATIVE_LIBRARY
 
 
 @functools.cache
+def own_copy() -> ctypes.CDLL:
+    """For questions about the host, some of which an older copy does not know."""
+    own = ctypes.CDLL(str(NATIVE_LIBRARY))
+    own.metasched_native_memory.restype = c_longlong
+    return own
+
+
+@functools.cache
 def library() -> ctypes.CDLL:
-    ctypes.CDLL(str(NATIVE_LIBRARY))
+    own_copy()
     first = ctypes.CDLL(NAME)  # C code in this process may have loaded an artifact's copy before.
     first.metasched_native_bind.argtypes = (c_void_p, c_char_p, c_int, c_int, c_void_p)
     first.metasched_native_bind.restype = c_void_p
     first.metasched_native_unbind.argtypes = (c_void_p,)
-    first.metasched_native_quota.argtypes = (c_char_p,)
-    first.metasched_native_has_feature.argtypes = (c_char_p,)
     return first
 
 

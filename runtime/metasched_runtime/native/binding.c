@@ -14,10 +14,12 @@ typedef struct { int32_t type, padding; void *address; } Value;
 typedef int (*Function)(void *self, const Value *arguments, int32_t count, Value *result);
 typedef void (*Raise)(const char *kind, const char *message);
 
+/* `chunks` is 0 where each loop asks. */
 typedef struct { Function function; Raise raise; int threads, chunks; } Binding;
 
 _Thread_local Error last_error;
 static _Thread_local const Binding *running;
+static _Thread_local int next_chunks;
 
 void set_error(const char *kind, const char *message) {
   last_error.kind = kind;
@@ -30,9 +32,22 @@ EXPORTED void metasched_native_raise(const char *kind, const char **parts, int32
     if (parts[i]) strncat(last_error.message, parts[i], sizeof last_error.message - 1 - strlen(last_error.message));
 }
 
+static int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static int64_t within(int64_t count, int64_t most) { return count < 1 ? 1 : count < most ? count : most; }
+
+/* A loop of `steps` asks how many chunks to cut itself into, and is then launched. A step can be
+ * divided into `width` parts, each of which repeats some work. So that is left to uneven shares. */
+static int64_t cut(int64_t steps, int64_t width) {
+  const int threads = running ? running->threads : 1;
+  const int64_t turns = divide_up(steps, threads), most = threads > 1 ? threads * CHUNKS_A_THREAD : 1;
+  const int is_even = 8 * steps >= 7 * turns * threads;
+  return next_chunks = is_even ? within(steps, most) : within(steps * width, turns * threads);
+}
+
 static int launch(Body body, void *closure, int unused) {
-  return running ? run_in_parallel(body, closure, running->chunks, running->threads)
-                 : run_in_parallel(body, closure, 1, 1);
+  if (!running) return run_in_parallel(body, closure, 1, 1);
+  const int chunks = running->chunks ? running->chunks : next_chunks;
+  return run_in_parallel(body, closure, chunks, running->threads < chunks ? running->threads : chunks);
 }
 
 static int pass_barrier(int chunk, Split *split) { return 0; }
@@ -49,28 +64,15 @@ static int fill(void *library, const char *name, void *function) {
   return slot != NULL;
 }
 
-/* How many threads a kernel gets that was tuned for `tuned`. `asked` is the user's choice, or 0. */
-static int count_threads(int tuned, int asked) {
-  const char *variable = getenv("TVM_NUM_THREADS");
-  if (asked < 1 && variable) asked = atoi(variable);
-  if (asked < 1) {
-    const int cores = usable_cores();
-    asked = 0 < tuned && tuned < cores ? tuned : cores;
-  }
-  return asked < MAX_THREADS ? asked : MAX_THREADS;
-}
-
-static int divide_up(int a, int b) { return (a + b - 1) / b; }
-
-/* A library's loops come cut for the threads that it was tuned for. Fewer take several pieces at once. */
+/* The loops of release 0.1 come cut for the threads that it was tuned for. Fewer take several pieces at once. */
 static int count_chunks(const int *pieces, int threads) {
   if (!pieces) return threads; /* The loops of format 1 are not cut, and split well only by the thread. */
   return divide_up(*pieces, divide_up(*pieces, threads * CHUNKS_A_THREAD));
 }
 
 /* The function `name` of a library that dlopen gave, or NULL. Its errors go to `raise`, if given. */
-EXPORTED Binding *metasched_native_bind(void *library, const char *name, int tuned, int asked, Raise raise) {
-  int threads = count_threads(tuned, asked);
+EXPORTED Binding *metasched_native_bind(void *library, const char *name, int most, int asked, Raise raise) {
+  int threads = metasched_native_threads(most, asked);
   fill(library, "__TVMBackendParallelLaunch", launch);
   fill(library, "__TVMBackendAllocWorkspace", take_workspace);
   fill(library, "__TVMBackendFreeWorkspace", return_workspace);
@@ -79,10 +81,10 @@ EXPORTED Binding *metasched_native_bind(void *library, const char *name, int tun
   /* Chunks run in any order, so only a loop in one chunk can get past a barrier. */
   if (fill(library, "__TVMBackendParallelBarrier", pass_barrier)) threads = 1;
 
-  const int chunks = count_chunks(dlsym(library, "metasched_chunks"), threads);
+  const int chunks = fill(library, "metasched_cut", cut) ? 0 : count_chunks(dlsym(library, "metasched_chunks"), threads);
   const Function function = (Function)dlsym(library, name);
   Binding *binding = function ? malloc(sizeof *binding) : NULL;
-  if (binding) *binding = (Binding){function, raise, threads < chunks ? threads : chunks, chunks};
+  if (binding) *binding = (Binding){function, raise, threads, chunks};
   return binding;
 }
 

@@ -14,9 +14,9 @@ C_HEADER = FOLDER.with_name("metasched.h")
 """What C programs include to call an artifact, which holds a copy."""
 
 
-def native_command(compiler: Sequence[str], library: Path) -> list[str]:
+def native_command(compiler: Sequence[str], library: Path, system: str = sys.platform) -> list[str]:
     """What compiles the native library, as for another processor."""
-    naming = "-install_name" if sys.platform == "darwin" else "-soname"
+    naming = "-install_name" if system == "darwin" else "-soname"
     flags = ["-shared", "-fPIC", "-O2", "-s", "-fvisibility=hidden", f"-Wl,{naming},{NAME}"]
     sources = map(str, sorted(FOLDER.glob("*.c")))
     return [*compiler, *flags, *sources, "-o", str(library), "-pthread", "-ldl"]

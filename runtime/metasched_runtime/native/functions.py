@@ -7,10 +7,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-import tvm_ffi
-
 from metasched_runtime import native
 from metasched_runtime.errors import ArtifactError
+from metasched_runtime.ffi import tvm_ffi
 
 _INT_MAX = 2**31 - 1
 

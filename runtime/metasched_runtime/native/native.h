@@ -3,7 +3,8 @@
  *     binding.c    connects a kernel's library to the rest, and calls it
  *     pool.c       runs parallel loops
  *     workspace.c  lends memory for intermediate values
- *     host.c       says what the processor and the container allow
+ *     features.c   says which instructions the processor has
+ *     limits.c     says how many cores, and how much memory, the process may use
  *
  * The Python package and every artifact hold a copy, and a process uses the one that it loaded
  * first, found by its soname. So a change to an exported function needs a new name in build.py,
@@ -12,11 +13,12 @@
 #define METASCHED_NATIVE_H
 
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <stdint.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { CACHE_LINE = 64, MAX_THREADS = 512, CHUNKS_A_THREAD = 8 };
+enum { CACHE_LINE = 64, MAX_THREADS = 512, MAX_PROCESSORS = 8192, CHUNKS_A_THREAD = 8 };
 
 /* `kind` names a Python exception, and is NULL where there is no error. */
 typedef struct { const char *kind; char message[1024]; } Error;
@@ -35,8 +37,8 @@ int return_workspace(int device_type, int device, void *memory);
 void reclaim_workspaces(void);
 void free_workspaces(void);
 
-int usable_cores(void);
-EXPORTED int metasched_native_quota(const char *root);
-EXPORTED int metasched_native_has_feature(const char *name);
+EXPORTED int metasched_native_threads(int most, int asked);
+void unpin(pthread_t thread); /* From the processor that its creator is pinned to. */
+int system_number(const char *name); /* On macOS. */
 
 #endif

@@ -167,6 +167,7 @@ static void start_worker(int seat) {
   pthread_sigmask(SIG_SETMASK, &blocked, &before);
   pthread_t thread;
   if (!pthread_create(&thread, &attributes, serve, (void *)(intptr_t)seat)) {
+    unpin(thread);
 #ifdef __linux__
     pthread_setname_np(thread, "metasched");
 #endif
