@@ -16,6 +16,7 @@ _ROW_CYCLES, _FOLD_CYCLES, _TILE_CYCLES = 3, 28, 200
 _SHORT_RUN, _STREAM_CYCLES = 256, 48  # Bytes; and what a longer run loses until it is prefetched.
 _BYTES_A_CYCLE = 64, 40, 8, 3  # From each level of cache, and from memory.
 _WINDOW_BYTES_A_CYCLE = 16
+_WORTH_A_THREAD = 10_000  # Cycles.
 _COMPLICATION = 1.03  # For each loop within a tile, and each ragged edge.
 _FULL_ROWS = 6  # A product with fewer rows than this waits for its loads.
 
@@ -86,6 +87,7 @@ class CpuTilings(Tilings):
                 1.0, (max(rows, tile.chunks.size) + min(rows, tile.chunks.size) / 4) / stream.length
             )
         depth = sum(span.extent > 1 for span in tile.regions[stream.results[-1].buffer])
+        total *= _imbalance(tile, total * target.threads, target)
         return total * _COMPLICATION ** (depth + sum(loop.is_ragged for loop in tile.loops))
 
     def _arithmetic(self, stage: Stage, region: Region, axes: Region) -> float:
@@ -111,6 +113,13 @@ class CpuTilings(Tilings):
 
 
 cpu_tilings = functools.lru_cache(maxsize=64)(CpuTilings)
+
+
+def _imbalance(tile: Tile, cycles: float, target: CpuTarget) -> float:
+    """A small price for too few tiles, since the kernel may be loaded with more threads."""
+    tiles = math.prod(loop.steps for loop in tile.loops)
+    wanted = min(target.most_threads / 2, cycles / _WORTH_A_THREAD)
+    return float(max(1.0, wanted / tiles) ** 0.05)
 
 
 def _is_lanes(cut: Cut, stream: Stream) -> bool:

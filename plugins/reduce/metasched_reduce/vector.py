@@ -26,6 +26,7 @@ from metasched.rules import (
 
 _MIN_LENGTH = 8
 _FOLD = 4
+_LONG_SHARE = 1 << 15
 _SHARE_FOR_A_THREAD = 1 << 15  # Elements. Less is done before a second thread has started.
 
 
@@ -55,9 +56,7 @@ class VectorReduction(Rule):
         length = math.prod(info.axes[axis].extent for axis in run)
         lanes = target.lanes(info.write.dtype)
         is_open = info.axes[run[0]].is_open
-        shares = sch.sample(
-            "threads", Choice([1]) if is_open else _shares(info, length, target.threads)
-        )
+        shares = sch.sample("threads", Choice([1]) if is_open else _shares(info, length, target))
         width = sch.sample("width", _widths(max(length // shares, lanes * is_open), lanes))
         is_ragged = is_open or length % (shares * width)
         if len(run) == 1 and is_ragged and _pad(sch, info, run[0], shares * width):
@@ -150,13 +149,17 @@ def _run(info: BlockInfo) -> list[int]:
         length *= info.axes[following[0]].extent
 
 
-def _shares(info: BlockInfo, length: int, threads: int) -> Choice[int]:
+def _shares(info: BlockInfo, length: int, target: CpuTarget) -> Choice[int]:
+    """Into how many parts to split each sum, for the threads that time it or for many."""
     results = math.prod(info.axes[axis].extent for axis in info.spatial_axes)
-    if results >= threads or length < threads * 256:
-        return Choice([1])
-    even = max(d for d in divisors(length) if d <= threads)
-    shares = even if 2 * even > threads else threads
-    return Choice([1, shares], [_SHARE_FOR_A_THREAD, info.iterations / shares + 1])
+    many = min(target.most_threads // results, length // _LONG_SHARE)
+    weights = {1: float(_SHARE_FOR_A_THREAD)}
+    for threads in (target.threads * (results < target.threads), many):
+        if threads > 1 and length >= threads * 256:
+            even = max(d for d in divisors(length) if d <= threads)
+            shares = even if 2 * even > threads else threads
+            weights[shares] = info.iterations / (1 if threads == many else shares) + 1
+    return Choice(weights, weights.values())
 
 
 def _widths(length: int, lanes: int) -> Choice[int]:
