@@ -119,7 +119,7 @@ def _imbalance(tile: Tile, cycles: float, target: CpuTarget) -> float:
     """A small price for too few tiles, since the kernel may be loaded with more threads."""
     tiles = math.prod(loop.steps for loop in tile.loops)
     wanted = min(target.most_threads / 2, cycles / _WORTH_A_THREAD)
-    return float(max(1.0, wanted / tiles) ** 0.05)
+    return float(max(1.0, wanted / tiles) ** 0.03)
 
 
 def _is_lanes(cut: Cut, stream: Stream) -> bool:

@@ -26,7 +26,7 @@ from metasched.rules import (
 
 _MIN_LENGTH = 8
 _FOLD = 4
-_LONG_SHARE = 1 << 15
+
 _SHARE_FOR_A_THREAD = 1 << 15  # Elements. Less is done before a second thread has started.
 
 
@@ -152,7 +152,7 @@ def _run(info: BlockInfo) -> list[int]:
 def _shares(info: BlockInfo, length: int, target: CpuTarget) -> Choice[int]:
     """Into how many parts to split each sum, for the threads that time it or for many."""
     results = math.prod(info.axes[axis].extent for axis in info.spatial_axes)
-    many = min(target.most_threads // results, length // _LONG_SHARE)
+    many = min(target.most_threads // results, length // _SHARE_FOR_A_THREAD)
     weights = {1: float(_SHARE_FOR_A_THREAD)}
     for threads in (target.threads * (results < target.threads), many):
         if threads > 1 and length >= threads * 256:

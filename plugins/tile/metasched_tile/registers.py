@@ -173,7 +173,7 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
     # A sum that is cut for the cache goes over all the rows in each part, on one thread.
     spatial = geometry.vector_axis, *geometry.row_axes * (terms * width <= geometry.panel)
     pieces = math.prod(-(-geometry.extents[axis] // tile[axis]) for axis in spatial)
-    useful *= min(1, pieces / max(1, geometry.pieces)) ** 0.1
+    useful *= min(1, pieces / max(1, geometry.pieces)) ** 0.06
     if width % geometry.lanes and width & (width - 1):
         useful *= 0.6  # An odd vector is moved in pieces.
     if all(is_vector) and width < geometry.extents[geometry.vector_axis]:
