@@ -17,7 +17,16 @@ from typing import Any
 import metasched
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-AUTHORS_ROOMS = ("rules", "searching", "backends", "commands", "sizes", "runtime", "testing")
+AUTHORS_ROOMS = (
+    "rules",
+    "searching",
+    "backends",
+    "commands",
+    "sizes",
+    "runtime",
+    "sessions",
+    "testing",
+)
 _SHOWN_DUNDERS = ("__init__", "__call__")
 _INTRODUCTION = """# API reference
 

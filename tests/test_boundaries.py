@@ -10,7 +10,7 @@ import metasched
 from metasched.commands import Registry
 
 ROOT = Path(__file__).parents[1]
-ROOMS = ["rules", "searching", "backends", "commands", "sizes", "runtime"]
+ROOMS = ["rules", "searching", "backends", "commands", "sizes", "runtime", "sessions"]
 
 
 @pytest.mark.parametrize("word", ["dask", "catalogue"])

@@ -55,6 +55,12 @@ def test_an_operator_that_needs_nothing_of_tvms_loads():
 
 
 @on_x86
+@pytest.mark.parametrize("fixture", FIXTURES[2:], ids=lambda path: path.name)
+def test_a_model_for_several_processors_loads(fixture):
+    assert metasched.load(fixture / "several")(np.ones((2, 4), "f")).tolist() == [[18, 22, 26]] * 2
+
+
+@on_x86
 def test_a_model_loads(old):
     x = X[:2, :4]
     expected = np.maximum(x @ np.arange(12).reshape(4, 3), 0)

@@ -216,7 +216,7 @@ def edit_manifest(folder, **changes):
     ("damage", "message"),
     [
         (shutil.rmtree, "not an artifact"),
-        (lambda f: edit_manifest(f, format=3), "format 3.*Upgrade"),
+        (lambda f: edit_manifest(f, format=4), "format 4.*Upgrade"),
         (lambda f: edit_manifest(f, signatures=None), "damaged"),
         (lambda f: (f / "metasched.json").write_text("{"), "damaged"),
         (lambda f: next(f.glob("*.so")).write_bytes(b"\x7fELF"), "missing or changed"),
@@ -233,7 +233,7 @@ def exported_again(artifact, folder, **changes):
     old = Artifact.read(artifact)
     files = {name: shutil.copy(path, folder.parent / name) for name, path in old.files.items()}
     new = dataclasses.replace(old, folder=folder, files=files, target=old.target | changes)
-    write(new, companions=lambda files: {})
+    write([(new, lambda files: {})])
 
 
 def test_an_export_for_a_gpu_clears_the_files_for_c(artifact, tmp_path):

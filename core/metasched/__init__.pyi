@@ -3,6 +3,7 @@ from . import commands as commands
 from . import rules as rules
 from . import runtime as runtime
 from . import searching as searching
+from . import sessions as sessions
 from . import sizes as sizes
 from .carried import AblationStep as AblationStep
 from .carried import GraphReport as GraphReport

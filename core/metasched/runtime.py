@@ -9,7 +9,7 @@ from metasched_runtime.arrays import DeviceArray
 from metasched_runtime.artifact import MANIFEST, Artifact, file_digest
 from metasched_runtime.cpu import LIBRARY, CpuExecutable, open_linked
 from metasched_runtime.dlpack import as_array
-from metasched_runtime.executable import WEIGHTS_INDEX
+from metasched_runtime.executable import WEIGHTS_INDEX, WEIGHTS_PLACES
 from metasched_runtime.frameworks import open_part, torch_namespaces
 from metasched_runtime.kernel import refuse_gradients
 from metasched_runtime.native import let_pool_sleep
@@ -31,6 +31,7 @@ __all__ = [
     "PLAN",
     "STATE",
     "WEIGHTS_INDEX",
+    "WEIGHTS_PLACES",
     "Artifact",
     "CpuExecutable",
     "DeviceArray",

@@ -5,4 +5,6 @@ from .errors import MetaschedError as MetaschedError
 from .errors import UsageError as UsageError
 from .kernel import Kernel as Kernel
 from .loading import load as load
+from .onnx.patching import patch_onnxruntime as patch_onnxruntime
+from .onnx.session import InferenceSession as InferenceSession
 from .signature import Argument as Argument

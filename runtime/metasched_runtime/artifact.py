@@ -15,8 +15,8 @@ from metasched_runtime import host
 from metasched_runtime.errors import ArtifactError
 from metasched_runtime.signature import Signature
 
-FORMAT = 2
-"""Format 2 adds updates in place, and libraries that need nothing of TVM's."""
+FORMAT = 3
+"""Format 2 adds updates in place and libraries that need nothing of TVM's, and 3 `alternatives`."""
 MANIFEST = "metasched.json"
 """The file in an artifact's folder that names and describes the others."""
 
@@ -41,12 +41,14 @@ class Artifact:
 
     @classmethod
     def read(cls, folder: Path) -> "Artifact":
-        """Read the manifest, and check every file against its checksum."""
+        """The best of its builds that runs here, or else the last, with its files checked."""
         try:
             data = json.loads((folder / MANIFEST).read_bytes())
             require_known_format(folder, data)
             if data["checksum"] != checksum(data):
                 raise _damaged(folder, f"{MANIFEST} has been changed")
+            *better, last = builds_in(data)
+            data = next((build for build in better if _runs_here(build["target"])), last)
             files = {name: folder / stored_name(name, d) for name, d in data["files"].items()}
             for name, path in files.items():
                 if not path.is_file() or file_digest(path) != data["files"][name]:
@@ -66,6 +68,11 @@ class Artifact:
             raise _damaged(folder, f"{MANIFEST} cannot be read ({error!r})") from None
 
 
+def builds_in(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """One for each processor, the best first."""
+    return [manifest, *manifest.get("alternatives", ())]
+
+
 def require_known_format(folder: Path, manifest: Any) -> None:
     if int(manifest["format"]) > FORMAT:
         raise ArtifactError(
@@ -77,6 +84,7 @@ def require_known_format(folder: Path, manifest: Any) -> None:
 def checksum(manifest: dict[str, Any]) -> str:
     """Of all that loading depends on. A changed bound or shape could make a kernel misbehave."""
     parts = [manifest[key] for key in ("format", "signatures", "target", "files")]
+    parts += [{**build, "notes": None} for build in builds_in(manifest)[1:]]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -100,6 +108,17 @@ def file_digest(path: Path) -> str:
     with ThreadPoolExecutor(host.parallelism()) as threads:
         chunks = (threads.map if len(offsets) > 1 else map)(of_chunk, offsets)
         return hashlib.sha256(b"".join(chunks)).hexdigest()
+
+
+def bytes_digest(content: bytes) -> str:
+    """That of a file which holds them."""
+    view, offsets = memoryview(content), range(0, len(content), _CHUNK)
+    chunks = (hashlib.sha256(view[offset : offset + _CHUNK]).digest() for offset in offsets)
+    return hashlib.sha256(b"".join(chunks)).hexdigest()
+
+
+def _runs_here(target: dict[str, Any]) -> bool:
+    return host.obstacle(target["machine"], target["arch"], target["features"]) is None
 
 
 def _damaged(folder: Path, what: str) -> ArtifactError:

@@ -108,7 +108,12 @@ def _open_library(
         raise ArtifactError(
             f"this kernel cannot run here: {reason}. Tune or build it again on this machine."
         )
-    return Library(files[LIBRARY], target["threads"], threads)
+    return Library(files[LIBRARY], thread_limit(target), threads)
+
+
+def thread_limit(target: Mapping[str, Any]) -> int:
+    """The most that a call gets by default, or 0."""
+    return int(target.get("threads", 1) if target.get("keeps_threads", True) else 0)
 
 
 def _tensor(array: Array) -> tvm_ffi.Tensor:

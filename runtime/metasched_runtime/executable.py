@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 WEIGHTS = "weights.bin"
 """Among a model's files, the one that holds its packed weights."""
+WEIGHTS_PLACES = "places.bin"
+"""Where builds share their `WEIGHTS`: for C, the offset of each of this one's, as int64."""
 WEIGHTS_INDEX = "index.json"
 """The offset, size and SHA-256 of each weight in that file, in order. An artifact may lack it."""
 

@@ -32,17 +32,22 @@ def load(
 ) -> Kernel:
     """Open the artifact in the folder `path`. `constants` are copied and packed once, here.
 
-    On a processor, a call runs on up to `threads` threads. The default is one for each physical
-    core that the process may use, up to any `--threads` that the artifact was made with.
+    On a processor, a call runs on up to `threads` threads. The default is any `--threads` that the
+    artifact was made with, or else one for each physical core, as far as the process may use them.
     `TVM_NUM_THREADS` overrides the default.
 
     An artifact is native code: load only those whose maker you trust.
     """
     if not isinstance(constants, Mapping | None):
         raise UsageError("give the constants by name, as in constants={'w': w}.")
+    return kernel_of(Artifact.read(Path(path)), constants, threads)
+
+
+def kernel_of(
+    artifact: Artifact, constants: Mapping[str, Any] | None = None, threads: int | None = None
+) -> Kernel:
     if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
         raise UsageError(f"threads must be a whole number of 1 or more, not {threads!r}.")
-    artifact = Artifact.read(Path(path))
     pairs = list(zip(_open(artifact, threads), artifact.signatures, strict=True))
     first, arguments = pairs[0][0], artifact.signatures[0].state
     state = (
@@ -58,7 +63,7 @@ def load(
         return first.serve(functools.partial(joined, numbers), given or {})
 
     if PLAN in artifact.files:
-        threads = threads or host.threads(artifact.target.get("threads", 1))
+        threads = threads or host.threads(cpu.thread_limit(artifact.target))
         kernel: Kernel = Parts(artifact, served, constants, threads)
     else:
         kernel = served(range(len(pairs)), constants)

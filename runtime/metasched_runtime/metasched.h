@@ -44,8 +44,8 @@ typedef struct metasched metasched;
  * arguments, and are copied and packed here. A model has none. */
 static inline metasched *metasched_open(const char *folder, const void *const *constants);
 
-/* The same, for calls on up to `threads` threads. With 0, they get one for each physical core
- * that the process may use, up to any --threads that the artifact was made with. */
+/* The same, for calls on up to `threads` threads. With 0, they get any --threads that the artifact was
+ * made with, or else one for each physical core, as far as the process may use them. */
 static inline metasched *metasched_open_with_threads(const char *folder, const void *const *constants, int threads);
 
 /* Gives 0 on success. `arguments` are the inputs and then the outputs. `variant` counts through the
@@ -113,6 +113,7 @@ struct metasched {
   void *ffi, *runtime; /* TVM's libraries, which only artifacts of format 1 name. */
   metasched_callee_ run, prepare;
   metasched_argument weights, *arguments;
+  metasched_argument addresses; /* Of each weight, where builds share the file. */
   int count;
   metasched_state_ *state;
   metasched_formula_ *formulas;
@@ -235,7 +236,8 @@ static inline int metasched_compute_(const metasched *self, int variant, void *c
   metasched_push_integer_(&call, 0); /* The number of outputs, which is counted below. */
   if (self->weights.data) {
     metasched_push_integer_(&call, self->first_variant + variant);
-    metasched_push_(&call, &self->weights, self->weights.data);
+    const metasched_argument *weights = self->addresses.data ? &self->addresses : &self->weights;
+    metasched_push_(&call, weights, weights->data);
   }
   metasched_push_all_(&call, self, 'c');
   metasched_push_all_(&call, self, 'p');
@@ -395,9 +397,11 @@ static inline int metasched_load_(void **handle, const char *folder, const char 
 }
 
 /* Asked for by its bare name, the loader gives the copy that this process loaded first. */
-static inline void metasched_load_native_(metasched *self, const char *folder) {
+static inline void metasched_load_native_(metasched *self, const char *folder, const char *prefix) {
   void *own = NULL;
-  metasched_load_(&own, folder, METASCHED_NATIVE_);
+  char name[64];
+  snprintf(name, sizeof name, "%s" METASCHED_NATIVE_, prefix);
+  if (metasched_load_(&own, folder, name)) metasched_load_(&own, folder, METASCHED_NATIVE_);
   self->native = dlopen(METASCHED_NATIVE_, RTLD_NOW);
   if (own && self->native) dlclose(own);
   else if (own) self->native = own;
@@ -493,6 +497,18 @@ static inline int metasched_map_(metasched_argument *blob, const char *what, con
   return 0;
 }
 
+static inline int metasched_locate_weights_(metasched *self, const char *folder, const char *line) {
+  metasched_argument places, *addresses = &self->addresses;
+  if (metasched_map_(&places, "places of the weights", folder, line)) return -1;
+  *addresses = places;
+  addresses->data = NULL, addresses->bits = 64, addresses->shape[0] /= 8;
+  const int status = metasched_allocate_(addresses);
+  for (int64_t i = 0; !status && i < addresses->shape[0]; i++)
+    ((uint64_t *)addresses->data)[i] = (uintptr_t)self->weights.data + ((const uint64_t *)places.data)[i];
+  munmap(places.data, places.bytes);
+  return status;
+}
+
 static inline int metasched_load_state_(metasched *self, const char *folder, const char *line) {
   metasched_state_ *state = self->state = (metasched_state_ *)calloc(1, sizeof *state);
   if (!state || pthread_mutex_init(&state->lock, NULL)) return METASCHED_FAIL_("out of memory.");
@@ -529,7 +545,7 @@ static inline int metasched_add_formula_(metasched *self, const char *line) {
 
 /* Acts on one line of metasched.txt. */
 static inline int metasched_follow_(metasched *self, const char *folder, const char *key, const char *value) {
-  if (!strcmp(key, "format")) return atoi(value) > 2 ? METASCHED_FAIL_("it needs a newer metasched.h.") : 0;
+  if (!strcmp(key, "format")) return atoi(value) > 3 ? METASCHED_FAIL_("it needs a newer metasched.h.") : 0;
   if (!strcmp(key, "feature")) return metasched_require_feature_(self, value);
   /* The native library has been loaded, or else trying again says why not. */
   if (!strcmp(value, "./" METASCHED_NATIVE_)) return self->native ? 0 : metasched_load_(&self->native, folder, value);
@@ -541,6 +557,7 @@ static inline int metasched_follow_(metasched *self, const char *folder, const c
   if (!strcmp(key, "runtime")) return self->native ? 0 : metasched_load_tvm_pool_(self, value);
   if (!strcmp(key, "library")) return metasched_load_kernels_(self, folder, value);
   if (!strcmp(key, "weights")) return metasched_map_(&self->weights, "weights", folder, value);
+  if (!strcmp(key, "places")) return metasched_locate_weights_(self, folder, value);
   if (!strcmp(key, "state")) return metasched_load_state_(self, folder, value);
   if (!strcmp(key, "formula")) return metasched_add_formula_(self, value);
   return metasched_add_argument_(self, value);
@@ -550,18 +567,31 @@ static inline metasched *metasched_open(const char *folder, const void *const *c
   return metasched_open_with_threads(folder, constants, 0);
 }
 
-static inline metasched *metasched_open_with_threads(const char *folder, const void *const *constants, int threads) {
+static inline metasched *metasched_open_build_(const char *folder, const char *prefix, FILE *file, int threads) {
   char key[16], text[METASCHED_MAX_TEXT];
-  snprintf(text, sizeof text, "%s/metasched.txt", folder);
-  FILE *file = fopen(text, "r");
-  metasched *self = file ? (metasched *)calloc(1, sizeof *self) : NULL;
-  int status = self ? 0 : METASCHED_FAIL_("%.2000s is not an artifact for a processor.", folder);
+  metasched *self = (metasched *)calloc(1, sizeof *self);
+  int status = self ? 0 : METASCHED_FAIL_("out of memory.");
   if (self) self->asked_threads = threads;
-  if (self) metasched_load_native_(self, folder);
+  if (self) metasched_load_native_(self, folder, prefix);
   while (!status && fscanf(file, "%15s %4095[^\n]", key, text) == 2) status = metasched_follow_(self, folder, key, text);
-  if (file) fclose(file);
   if (!status && !(self->run.function && self->count)) status = METASCHED_FAIL_("metasched.txt is damaged.");
-  if (!status && !metasched_prepare_(self, constants)) return self;
+  if (status) metasched_close(self);
+  return status ? NULL : self;
+}
+
+/* Takes the first build that loads. The second one's own files start with "2-", and so on. */
+static inline metasched *metasched_open_with_threads(const char *folder, const void *const *constants, int threads) {
+  char prefix[16] = "", path[METASCHED_MAX_TEXT];
+  metasched *self = NULL;
+  for (int next = 2; !self; snprintf(prefix, sizeof prefix, "%d-", next++)) {
+    snprintf(path, sizeof path, "%s/%smetasched.txt", folder, prefix);
+    FILE *file = fopen(path, "r");
+    if (!file && !*prefix) (void)METASCHED_FAIL_("%.2000s is not an artifact for a processor.", folder);
+    if (!file) return NULL;
+    self = metasched_open_build_(folder, prefix, file, threads);
+    fclose(file);
+  }
+  if (!metasched_prepare_(self, constants)) return self;
   metasched_close(self);
   return NULL;
 }
@@ -585,6 +615,7 @@ static inline void metasched_close(metasched *self) {
     free(self->state);
   }
   if (self->weights.data) munmap(self->weights.data, self->weights.bytes);
+  free(self->addresses.data);
   free(self->arguments);
   free(self);
 }

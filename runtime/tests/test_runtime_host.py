@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import psutil
 import pytest
 
 from metasched_runtime import host, native
@@ -27,10 +28,33 @@ VERSION_1 = "5:cpuset:/other\n4:cpu,cpuacct:/a\n"
 )
 def test_the_containers_quota(tmp_path, membership, files, cores):
     placed = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (placed | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert native.own_copy().metasched_native_quota(bytes(tmp_path)) == cores
+    root = tree(tmp_path, placed | {"proc/self/cgroup": membership})
+    assert native.own_copy().metasched_native_quota(root) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "name"),
+    [("0::/a/b\n", "a/memory.max"), ("3:memory:/a/b\n", "memory/a/memory.limit_in_bytes")],
+)
+def test_the_containers_memory(tmp_path, membership, name):
+    files = {"proc/self/cgroup": membership, "sys/fs/cgroup/a/b/memory.max": "max"}
+    memory = native.own_copy().metasched_native_memory
+    assert memory(tree(tmp_path, files)) == psutil.virtual_memory().total
+    assert memory(tree(tmp_path, {f"sys/fs/cgroup/{name}": "12345678"})) == 12345678
+
+
+def test_a_cores_hardware_threads_count_as_one(tmp_path):
+    cores, processors = native.own_copy().metasched_native_cores, host.processors()
+    assert cores(bytes(tmp_path)) == len(processors)
+    names = (f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list" for n in processors)
+    assert cores(tree(tmp_path, dict.fromkeys(names, "0-255"))) == 1
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return bytes(root)
 
 
 def test_the_features_are_those_that_linux_reports():

@@ -1,10 +1,12 @@
 """The pool, driven by the functions in loops.c."""
 
-import ctypes
 import subprocess
 from pathlib import Path
 
 import pytest
+
+import metasched
+from metasched_runtime import host
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,24 @@ library.function("lag")()
     assert in_fresh_process(opening + script) == "the last chunk"
 
 
-@pytest.mark.parametrize("name", ["matmul", "model"])
-def test_operators_and_models_alike_come_cut_into_chunks(artifacts, name):
-    library = ctypes.CDLL(next((artifacts / name).glob("kernel-*.so")))
-    assert ctypes.c_int.in_dll(library, "metasched_chunks").value == 16
+def test_a_build_for_few_threads_has_work_for_many(in_fresh_process, tmp_path):
+    metasched.build("matmul:m=512,n=512,k=512", output=tmp_path, threads=1)
+    script = f"""
+a, b = rng.integers(-4, 5, (2, 512, 512)).astype("f")
+results = [load({str(tmp_path)!r}, threads=n)(a, b) for n in (1, 3, 7, 64)]
+result = all(np.array_equal(each, a @ b) for each in results), len(workers())
+"""
+    assert in_fresh_process(script) == [True, 63]
+
+
+@pytest.mark.skipif(host.cores() < 2, reason="needs two cores")
+def test_openmps_binding_does_not_pin_the_pool(in_fresh_process):
+    script = """
+import ctypes
+from metasched_runtime import host
+ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+assert len(os.sched_getaffinity(0)) == 1 and is_right(load("matmul"))
+result = host.cores(), [len(os.sched_getaffinity(int(task.name))) for task in workers()]
+"""
+    found = in_fresh_process(script, OMP_PROC_BIND="close")
+    assert found == [host.cores(), [len(host.processors())]]

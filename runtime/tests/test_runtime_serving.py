@@ -35,10 +35,22 @@ def test_threads_are_chosen_at_load(in_fresh_process, threads):
     assert in_fresh_process(script, TVM_NUM_THREADS="3") == [True, threads - 1]
 
 
+@pytest.mark.skipif(host.cores() < 2, reason="needs two cores")
+def test_an_artifact_from_one_core_uses_all_of_another_machines(in_fresh_process, tmp_path):
+    building = f"""
+import metasched
+os.sched_setaffinity(0, [{host.processors()[0]}])
+result = metasched.build("matmul:m=128,n=128,k=128", output={str(tmp_path)!r}).warnings
+"""
+    assert in_fresh_process(building) == []
+    script = f"result = is_right(load({str(tmp_path)!r})), len(workers()) > 0"
+    assert in_fresh_process(script) == [True, True]
+
+
 def test_by_default_it_uses_the_tuned_threads_that_the_process_may_use(in_fresh_process):
     script = "result = is_right(load('matmul')), 1 + len(workers())"
     pinned = f"os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n{script}"
-    assert in_fresh_process(script) == [True, min(2, host.cores())]
+    assert in_fresh_process(script) == [True, min(2, host.parallelism())]
     assert in_fresh_process(pinned) == [True, 1]
     assert in_fresh_process(script, TVM_NUM_THREADS="3") == [True, 3]
 

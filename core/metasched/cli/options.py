@@ -113,7 +113,9 @@ cluster = _all_of(
 shared = _all_of(
     click.option("--space", metavar="NAME|FILE", help="The search space.  [default: the target's]"),
     click.option(
-        "--target", metavar="TARGET", help="host, cpu:MCPU or cuda:sm_90.  [default: host]"
+        "--target",
+        metavar="TARGET",
+        help="host, cpu:MCPU or cuda:sm_90. build takes several, with commas.  [default: host]",
     ),
     click.option(
         "--threads", type=int, help="Threads for the kernel.  [default: all usable cores]"

@@ -1,7 +1,7 @@
 """`metasched.build`."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -11,6 +11,7 @@ from metasched.driver.picks import Provenance
 from metasched.driver.records import Records
 from metasched.driver.session import open_session
 from metasched.driver.settings import PathLike, Settings, WorkloadLike
+from metasched.driver.several import has_several_targets, shares_of
 from metasched.ir.model import FallbackNode
 from metasched.language.trace import warnings_of
 from metasched.link.folder import require_writable
@@ -53,9 +54,19 @@ def build(
 ) -> BuildResult:
     """Export with no search: the best record, or else the space's defaults. It is still checked.
 
-    A model is also timed, for `timing_s` seconds.
+    A model is also timed, for `timing_s` seconds. Of several targets, the result describes the
+    best that runs here.
     """
     require_writable(Path(output))
+    if has_several_targets(settings):
+        with shares_of(settings, Path(output), cluster) as shares:
+            results = [
+                build(workload, output=x.folder, db=db, timing_s=timing_s, **x.settings)
+                for x in shares
+            ]
+        here = next((r for r, x in zip(results, shares, strict=True) if not x.obstacle), results[0])
+        warnings = list(dict.fromkeys(text for result in results for text in result.warnings))
+        return replace(here, artifact=Path(output), warnings=warnings)
     address = ClusterAddress.of(cluster, allow_unencrypted)
     with (
         open_session(workload, settings, cluster=address) as session,

@@ -155,7 +155,7 @@ def _write(session: Session, linked: Linked, exported: Exported, output: Path) -
         files[own] = session.bench.new_folder()
         files[own].write_bytes(content)
     artifact = Artifact(output, name, tuple(linked.signatures), target, files, notes)
-    write(artifact, partial(_companions, session, linked.signatures))
+    write([(artifact, partial(_companions, session, linked.signatures))])
 
 
 def _companions(

@@ -25,9 +25,12 @@ class Settings(TypedDict, total=False):
     space: SpaceLike | None
     """A name, a manifest, a `Space`, or a function that schedules. By default, the target's."""
     target: str | None
-    """`host`, or a back end's name and an architecture, such as `cuda:sm_90`."""
+    """`host`, or a back end's name and an architecture, such as `cuda:sm_90`.
+
+    `build` takes several processors, with commas between them.
+    """
     threads: int | None
-    """By default, the cores that this process may use."""
+    """By default, the physical cores. If it is given, the artifact is loaded with as many too."""
     constants: Iterable[str]
     """The names of the inputs that are constant, and may be packed ahead of time."""
     inputs: Mapping[str, Sequence[int] | Sequence[Sequence[int]]]

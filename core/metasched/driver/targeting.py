@@ -31,6 +31,10 @@ def builder_of(registry: Registry, backend: Backend, target: Target) -> Builder:
 def backend_and_arch(
     registry: Registry, target: str | None, threads: int | None
 ) -> tuple[Backend, str | None]:
+    if "," in str(target).partition("@")[0]:
+        raise UsageError(
+            f"--target: only 'build' takes several. Tune for each, and then build for {target}."
+        )
     kind, _, arch = str("host" if target is None else target).partition(":")
     kind = target_kind(kind, registry)
     if kind not in registry.all("back end"):

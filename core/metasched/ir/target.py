@@ -1,7 +1,7 @@
 """The hardware that a kernel is made for."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -46,8 +46,12 @@ class CpuTarget(Target):
     """`x86_64` or `aarch64`."""
     features: tuple[str, ...]
     """The instruction set extensions that code may use, by their LLVM names."""
+    granted_features: tuple[str, ...] = ()
+    """Further ones, which code must ask the system for as it runs, and do without if refused."""
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    keeps_threads: bool = field(default=True, compare=False)
+    """Whether `threads` was asked for. If not, an artifact takes its count from where it runs."""
     most_threads: int = 64
     """Kernels are timed on `threads`, and should have pieces for this many: a loader may choose."""
 

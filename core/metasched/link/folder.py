@@ -4,11 +4,13 @@ The manifest is replaced last, in one step, so an export that fails leaves the o
 """
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from metasched.errors import ArtifactError
 from metasched.files import replace_files, sole_writer
@@ -18,6 +20,7 @@ from metasched_runtime.artifact import (
     NAMED_DIGITS,
     UNREADABLE,
     Artifact,
+    builds_in,
     checksum,
     file_digest,
     require_known_format,
@@ -42,28 +45,34 @@ def require_writable(folder: Path) -> None:
     _files_of(folder)
 
 
-def write(artifact: Artifact, companions: Companions) -> None:
-    """Copy its files into its folder. Files there that are not an older artifact's stay."""
-    folder = artifact.folder
-    digests = {name: file_digest(path) for name, path in artifact.files.items()}
-    stored = {name: folder / stored_name(name, digest) for name, digest in digests.items()}
-    extras = companions({n: (stored[n].name, p.stat().st_size) for n, p in artifact.files.items()})
-    manifest = {
-        "format": FORMAT,
-        "name": artifact.name,
-        "signatures": [signature.to_json() for signature in artifact.signatures],
-        "target": artifact.target,
-        "notes": artifact.notes,
-        "files": digests,
-        "companions": list(extras),
-    }
+def write(builds: Sequence[tuple[Artifact, Companions]]) -> None:
+    """Copy their files into their folder. Files there that are not an older artifact's stay.
+
+    A companion that differs from the first build's has its build's number before its name.
+    """
+    folder, digest_of = builds[0][0].folder, functools.cache(file_digest)
+    described: list[dict[str, Any]] = []
+    contents, extras = dict[Path, bytes | Path](), dict[str, bytes]()
+    for number, (build, companions) in enumerate(builds, 1):
+        digests = {name: digest_of(path) for name, path in build.files.items()}
+        stored = {name: stored_name(name, digest) for name, digest in digests.items()}
+        contents |= {folder / stored[name]: path for name, path in build.files.items()}
+        own = companions({n: (stored[n], path.stat().st_size) for n, path in build.files.items()})
+        for name, content in own.items():
+            extras[name if extras.get(name, content) == content else f"{number}-{name}"] = content
+        signatures = [signature.to_json() for signature in build.signatures]
+        fields = {"name": build.name, "signatures": signatures, "target": build.target}
+        described.append(fields | {"notes": build.notes, "files": digests})
+    first, *others = described
+    # Older loaders can open an artifact that needs nothing new.
+    manifest = {"format": FORMAT if others else 2, **first, "companions": list(extras)}
+    manifest |= {"alternatives": others} if others else {}
     text = json.dumps(manifest | {"checksum": checksum(manifest)}, indent=2)
-    contents: dict[Path, bytes | Path] = {stored[n]: path for n, path in artifact.files.items()}
     contents |= {folder / name: content for name, content in extras.items()}
     try:
         with sole_writer(folder):
             older = _files_of(folder)
-            for ruin in _ruins(folder, artifact.files) - older:
+            for ruin in _ruins(folder, {name for x in described for name in x["files"]}) - older:
                 ruin.unlink()
             replace_files(contents | {folder / MANIFEST: f"{text}\n".encode()})
             for path in older - contents.keys():
@@ -78,7 +87,7 @@ def _files_of(folder: Path) -> set[Path]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         require_known_format(folder, manifest)
-        names = [stored_name(name, digest) for name, digest in manifest["files"].items()]
+        names = [stored_name(*pair) for x in builds_in(manifest) for pair in x["files"].items()]
         names += manifest.get("companions", _COMPANIONS_OF_FORMAT_1)
         return {folder / Path(name).name for name in names}
     except ArtifactError:

@@ -6,7 +6,7 @@ import tvm_ffi
 
 from metasched.backends import WEIGHTS, Argument, Signature
 from metasched.rules import CpuTarget
-from metasched.runtime import C_HEADER, LIBRARY, NATIVE_LIBRARY, STATE, host
+from metasched.runtime import C_HEADER, LIBRARY, NATIVE_LIBRARY, STATE, WEIGHTS_PLACES, host
 from metasched.sizes import Size, as_tree, from_tree
 
 from . import linker
@@ -22,11 +22,11 @@ _POSTFIX = {
 def files_for_c(
     signatures: Sequence[Signature], target: CpuTarget, files: Mapping[str, tuple[str, int]]
 ) -> dict[str, bytes]:
-    lines = ["format 2"]
+    lines = [f"format {3 if WEIGHTS_PLACES in files else 2}"]
     lines += [f"feature {host.FEATURE_FLAGS[name]}" for name in target.features]
     lines += [f"library ./{NATIVE_LIBRARY.name}"]
-    lines += [f"threads {target.threads}", f"library {files[LIBRARY][0]}"]
-    for key, name in (("weights", WEIGHTS), ("state", STATE)):
+    lines += [f"threads {target.threads * target.keeps_threads}", f"library {files[LIBRARY][0]}"]
+    for key, name in (("weights", WEIGHTS), ("places", WEIGHTS_PLACES), ("state", STATE)):
         if name in files:
             stored_name, size = files[name]
             blob = Argument(stored_name, "uint8", (size,))

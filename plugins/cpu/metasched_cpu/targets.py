@@ -18,6 +18,7 @@ _UNLISTED = (
     "avxifma avxneconvert avxvnniint8 avxvnniint16 avx10.1 avx10.2 movrs egpr push2pop2 ppx ndd "
     "ccmp nf cf zu complxnum fptoint sha3 cssc mops sme sve2p1 faminmax cmpbr"
 )
+_GRANTED = ("amx-bf16", "amx-int8")
 # Ordering the accesses of one long block is quadratic, and took LLVM seconds for some programs.
 _LLVM_OPTIONS = ["-dag-maps-huge-region:uint=200"]
 
@@ -32,14 +33,15 @@ def describe(arch: str | None, threads: int | None) -> CpuTarget:
         features = _features(machine, arch)
     is_runnable = host.obstacle(machine, arch, features) is None
     caches = {f"l{level}_bytes": hardware.cache_bytes(level) for level in (1, 2) if is_runnable}
-    threads = threads or host.cores()
     return CpuTarget(
         arch=arch,
         machine=machine,
         features=tuple(sorted(features)),
+        granted_features=tuple(x for x in _GRANTED if x in _reported(machine, arch)),
         device=hardware.model_name(),
-        threads=threads,
-        most_threads=max(threads, CpuTarget.most_threads),
+        threads=threads or host.cores(),
+        keeps_threads=bool(threads),
+        most_threads=max(threads or host.cores(), CpuTarget.most_threads),
         **{name: size for name, size in caches.items() if size},  # type: ignore[arg-type]
     )
 

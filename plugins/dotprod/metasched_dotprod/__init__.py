@@ -6,6 +6,7 @@ from metasched import hookimpl
 from metasched.backends import Lowering
 from metasched.rules import Intrinsics, Rule
 
+from .amx import multiply_on_tiles
 from .codes import lower_calls
 from .instructions import INSTRUCTIONS
 from .intrinsics import SCOPES, in_scopes, intrinsic
@@ -27,7 +28,11 @@ def metasched_joins() -> dict[str, list[str]]:
 
 @hookimpl
 def metasched_lowerings() -> dict[str, Lowering]:
-    return {"dot-of-codes": lower_calls, "load-whole-words": load_whole_words}
+    return {
+        "amx": multiply_on_tiles,
+        "dot-of-codes": lower_calls,
+        "load-whole-words": load_whole_words,
+    }
 
 
 @hookimpl

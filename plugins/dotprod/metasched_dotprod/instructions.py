@@ -8,6 +8,8 @@ import numpy as np
 from metasched.rules import Contraction, CpuTarget
 
 WORD_BITS = 32
+SIDE = 16
+"""The rows of a tile register, and the words in each."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class Instruction:
         return replace(self, left=self.right, right=self.left, is_swapped=True)
 
 
+@dataclass(frozen=True)
+class TileInstruction:
+    """Does the work of `SIDE * SIDE` vector instructions of the same types, on tile registers."""
+
+    mnemonic: str
+    feature: str
+    left: str
+    right: str
+
+
 def _bits(dtype: str) -> int:
     return 8 * np.dtype(dtype).itemsize
 
@@ -85,6 +97,11 @@ _ROWS = (
     ),
 )
 INSTRUCTIONS = (*_ROWS, *(row.swapped() for row in _ROWS if row.left != row.right))
+TILE_INSTRUCTIONS = (
+    TileInstruction("tdpbf16ps", "amx-bf16", _BF16, _BF16),
+    TileInstruction("tdpbusd", "amx-int8", _U8, _S8),
+    TileInstruction("tdpbsud", "amx-int8", _S8, _U8),
+)
 
 
 def candidates(
@@ -111,3 +128,15 @@ def candidates(
 
 def runs_on(row: Instruction, target: CpuTarget) -> bool:
     return row.feature in target.features and row.lanes == target.lanes(row.total)
+
+
+def has_tiles(target: CpuTarget) -> bool:
+    return any(row.feature in target.granted_features for row in TILE_INSTRUCTIONS)
+
+
+def on_tiles(row: Instruction, target: CpuTarget) -> TileInstruction | None:
+    """What can stand in for many of `row` there."""
+    alike = (
+        x for x in TILE_INSTRUCTIONS if (x.left, x.right, SIDE) == (row.left, row.right, row.lanes)
+    )
+    return next((x for x in alike if x.feature in target.granted_features), None)

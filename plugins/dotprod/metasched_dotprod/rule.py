@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from metasched.rules import Block, Contraction, CpuTarget, Role, Rule, Schedule, Target
+from metasched.rules import Block, Choice, Contraction, CpuTarget, Role, Rule, Schedule, Target
 
 from . import codes
+from .amx import ON_TILES
 from .bounds import magnitude
-from .instructions import Instruction, candidates, runs_on
+from .instructions import SIDE, Instruction, candidates, on_tiles, runs_on
 from .intrinsics import in_scopes
 from .regroup import lane_axis, regroup, steps
 
@@ -41,10 +42,14 @@ class UseDotProduct(Rule):
             cheap.append(blocks[made.correction])
         for each in dict.fromkeys(cheap):
             sch.rule("auto-inline").inline(sch, each)
-        tiling = sch.rule("multi-level-tiling", ragged=True, transposed=False, whole_vectors=True)
-        tiling.plan(sch, block)
+        # No default takes AMX, so a kernel gets it only by being checked and timed with it.
+        tiles = on_tiles(row, sch.target) if isinstance(sch.target, CpuTarget) else None
+        tiles = tiles if tiles and sch.sample("amx", Choice([False, True], default=False)) else None
+        options = {"ragged": True, "transposed": False, "whole_vectors": True}
+        sch.rule("multi-level-tiling", **options, square=tiles and SIDE).plan(sch, block)
         if plan := sch.own_plan(block):
-            plan.intrinsic = row.name
+            plan.intrinsic = f"{row.name} {tiles.mnemonic}" if tiles else row.name
+            plan.steps = 1 if tiles else None
 
     def tile(self, sch: Schedule, block: Block) -> None:
         if (plan := sch.own_plan(block)) and plan.intrinsic:
@@ -54,8 +59,10 @@ class UseDotProduct(Rule):
         if (plan := sch.own_plan(block)) and plan.intrinsic:
             sch.rule("hoist-init").finish(sch, block)  # Unless the space has done so.
             totals, left, right = (region.source.scope() for region in block.node.reads)
-            name = in_scopes(plan.intrinsic, (left, right, totals))
-            sch.tensorize(plan.roles[Role.LANE][-1], name)
+            name, _, mnemonic = plan.intrinsic.partition(" ")
+            if mnemonic and (serial := [x for x in sch.own_loops(block) if x.is_serial]):
+                sch.annotate(serial[-1], ON_TILES, mnemonic)
+            sch.tensorize(plan.roles[Role.LANE][-1], in_scopes(name, (left, right, totals)))
 
     def sums_codes(self, target: Target) -> bool:
         """For other rules: whether `dot_of_codes` has an instruction there."""

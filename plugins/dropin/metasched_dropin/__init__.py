@@ -1,9 +1,7 @@
 """metasched behind other libraries' interfaces.
 
-session        `InferenceSession`, as in ONNX Runtime
-options        which of ONNX Runtime's options compiled code honours
-binding        `IOBinding`, and in `values`, `OrtValue`
-content        what a model's files held when it was opened; `onnx_source` keeps it in the cache
+session        `InferenceSession`, as in ONNX Runtime: the runtime's, with building and falling back
+onnx_files     its model as the cache knows it; `archive` is the copy that is kept there
 patching       `patch_onnxruntime`
 onnx_backend   the standard's interface, on top of a session
 dynamo         the back end of `torch.compile`

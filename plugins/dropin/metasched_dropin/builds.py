@@ -30,6 +30,7 @@ _NOTE, _ARTIFACT, _WORK = "note.json", "artifact", "work"
 _TIMING_SECONDS = 0.02
 """Nobody reads the latency, but the check sees a few more calls."""
 _OF_BUILD = ("db", "cluster", "allow_unencrypted")
+_NOT_OF_A_KEY = ("on_progress", "threads")
 _MAY_PASS = re.compile(r"passed over .*?: (compile|crash|timeout|memory):")
 """A warning that a slower kernel was taken, for which a busy machine may be to blame."""
 
@@ -185,7 +186,10 @@ class _Job:
 
     def _loaded(self, folder: Path) -> Kernel:
         self._files.open(folder)
-        return metasched.load(folder / _ARTIFACT, threads=self._options.get("threads"))
+        threads = self._options.get("threads")  # Not those of the process that built it.
+        return metasched.load(
+            folder / _ARTIFACT, threads=host.threads() if threads is None else threads
+        )
 
 
 def _read(folder: Path) -> Note | None:
@@ -239,8 +243,8 @@ def _kernel_cache(options: Mapping[str, Any]) -> Path:
 def _key(identity: object, options: Mapping[str, Any]) -> str:
     plugins = metadata.entry_points(group="metasched")
     versions = sorted((each.name, each.dist.version) for each in plugins if each.dist)
-    machine = host.machine(), sorted(host.features()), host.cores()
-    chosen = {key: x for key, x in options.items() if key != "on_progress" and x is not None}
+    machine = host.machine(), sorted(host.features())
+    chosen = {key: x for key, x in options.items() if key not in _NOT_OF_A_KEY and x is not None}
     store = Path(chosen.pop("db")).absolute() if "db" in chosen else None
     parts = _FORMAT, identity, versions, machine, store, _plain(chosen)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -26,7 +26,7 @@ def device_of(graph: Any) -> Any:
 def options_for(device: Any) -> dict[str, Any]:
     """Of `tune`."""
     if device.type == "cpu":
-        return {"threads": min(torch.get_num_threads(), host.cores())}
+        return {"threads": min(torch.get_num_threads(), host.parallelism())}
     major, minor = torch.cuda.get_device_capability(device)
     return {"target": f"cuda:sm_{major}{minor}@{torch.cuda.get_device_name(device)}"}
 

@@ -13,9 +13,6 @@ from metasched import MachineError
 
 T = TypeVar("T")
 
-postponed = threading.RLock()
-"""A fork waits for it. It is for brief work that a child could not finish, such as an import."""
-
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; import {0}; {0}._serve()"
 
 _building = threading.Lock()
@@ -61,9 +58,6 @@ def _in_child() -> None:
     global _building, _was_interrupted
     _was_interrupted |= _building.locked()
     _building = threading.Lock()
-    postponed.release()
 
 
-os.register_at_fork(
-    before=postponed.acquire, after_in_parent=postponed.release, after_in_child=_in_child
-)
+os.register_at_fork(after_in_child=_in_child)

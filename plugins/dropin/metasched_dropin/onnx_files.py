@@ -1,19 +1,24 @@
 """An ONNX model as the cache knows it: its content, and what ONNX Runtime says of it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from metasched.runtime import file_digest
+from metasched.sessions import (
+    CPU,
+    Content,
+    Description,
+    Unhonoured,
+    plain_session,
+    postponed,
+    probe_of,
+    quiet,
+)
 
-from . import forks
+from .archive import Archive
 from .builds import BuildOrder, ModelFiles
-from .content import Archive, Content
-from .errors import Unhonoured
-from .options import CPU, plain_session, probe_of, quiet
-
-Description = dict[str, Any]
 
 _ARCHIVE = "source.zip"
 _METADATA = (
@@ -63,7 +68,7 @@ def interface_of(session: Any) -> Description:
 
 def _described(path: Path) -> Description:
     """With default options, since sessions with any others share it."""
-    with forks.postponed:
+    with postponed:
         import onnx
 
     with path.open("rb") as file:
@@ -78,16 +83,5 @@ def _described(path: Path) -> Description:
         raise Unhonoured(f"it does not open without the session's options. {error}") from None
     return description | {
         "nodes": [(node.op_type, node.name) for node in graph.node],
-        "probe": probe_of(graph.input, dict(_constants(graph))),
+        "probe": probe_of(graph),
     }
-
-
-def _constants(graph: Any) -> Iterator[tuple[str, bool]]:
-    """The name of all that ONNX Runtime takes for an initializer, and whether it is external."""
-    for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
-        yield tensor.name, bool(tensor.external_data)
-    for node in graph.node:
-        for attribute in node.attribute:
-            if node.op_type == "Constant":
-                yield node.output[0], bool(attribute.t.external_data)
-            yield from _constants(attribute.g)

@@ -12,7 +12,8 @@ import pytest
 import metasched
 import scaling
 from metasched import InferenceSession, MachineError
-from metasched_dropin import builds, cache, content
+from metasched_dropin import builds, cache
+from metasched_runtime.onnx import content
 from scaling import X, calls, factor_of
 
 
@@ -25,6 +26,15 @@ def fill(key, moment):
         (folder / "file").write_bytes(bytes(100_000))
         os.utime(folder, (moment, moment))
     return folder
+
+
+def test_a_build_serves_any_cores_and_threads_with_no_compiler(tmp_path, monkeypatch):
+    path = scaling.save(tmp_path / "model.onnx", 2, False)
+    assert not is_cached(InferenceSession(path, threads=1))
+    monkeypatch.setattr(builds.host, "cores", lambda: 64)
+    monkeypatch.setenv("PATH", "")
+    for session in (InferenceSession(path), InferenceSession(path, threads=5)):
+        assert is_cached(session) and factor_of(session) == 2
 
 
 def test_it_drops_what_was_used_least_recently_and_nothing_of_others(monkeypatch):

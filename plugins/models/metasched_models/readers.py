@@ -11,6 +11,7 @@ from typing import Any
 from metasched import UsageError
 from metasched.backends import ModelOptions, ModelReader, Program
 from metasched.runtime import GIVES_TENSORS
+from metasched.sessions import INTERFACE
 
 
 class OnnxReader(ModelReader):
@@ -25,7 +26,8 @@ class OnnxReader(ModelReader):
         from .onnx.file import OnnxFile
         from .onnx.parts import read
 
-        return read(OnnxFile.read(Path(spec)), options)
+        source = OnnxFile.read(Path(spec))
+        return _with_files(read(source, options), {INTERFACE: source.interface})
 
     def accepts_object(self, model: object) -> bool:
         onnx = sys.modules.get("onnx")
@@ -36,7 +38,8 @@ class OnnxReader(ModelReader):
         from .onnx.file import OnnxFile
         from .onnx.parts import read
 
-        return _giving_tensors(read(OnnxFile.of(model), options))
+        source = OnnxFile.of(model)
+        return _with_files(read(source, options), {INTERFACE: source.interface, GIVES_TENSORS: b""})
 
 
 class TorchReader(ModelReader):
@@ -62,7 +65,7 @@ class TorchReader(ModelReader):
 
         if is_traced(model):
             return read_traced(model, options)
-        return _giving_tensors(read_object(model, options))
+        return _with_files(read_object(model, options), {GIVES_TENSORS: b""})
 
 
 def _needs_arguments(function: object) -> bool:
@@ -76,11 +79,11 @@ def _needs_arguments(function: object) -> bool:
     return False
 
 
-def _giving_tensors(program: Program) -> Program:
+def _with_files(program: Program, further: dict[str, bytes]) -> Program:
     from .model import Model
 
     assert isinstance(program.model, Model)
-    files = {**program.model.files, GIVES_TENSORS: b""}
+    files = {**program.model.files, **further}
     return dataclasses.replace(program, model=dataclasses.replace(program.model, files=files))
 
 

@@ -8,7 +8,7 @@ from metasched.rules import Block, BlockInfo, Choice, CpuTarget, Role, Rule, Sch
 
 from .blocking import Blocking, Sharing
 from .levels import split_into_levels
-from .registers import Geometry, register_tiles
+from .registers import Geometry, matrix_tiles, register_tiles
 from .vector_axis import most_vectors, vector_axes
 
 
@@ -28,6 +28,8 @@ class MultiLevelTiling(Rule):
     """Also draw vector axes that are not contiguous in the result. They need `transpose-result`."""
     whole_vectors: bool = False
     """Draw only register tiles whose width is a number of full vectors, as an intrinsic needs."""
+    square: Annotated[int, Field(ge=1, le=64)] | None = None
+    """For matrix registers with this side: draw only tiles of one or two of them each way."""
     max_accumulators: Annotated[int, Field(ge=1, le=128)] | None = None
     """The most vectors in a register tile. By default, the number of vector registers."""
     max_vectors: Annotated[int, Field(ge=1, le=8)] = 8
@@ -56,7 +58,10 @@ class MultiLevelTiling(Rule):
         )
         limit = self.max_accumulators or target.vector_registers
         widest = min(self.max_vectors, most_vectors(info, vector_axis))
-        shapes = register_tiles(geometry, limit, widest, self.spread)
+        if self.square:
+            shapes = matrix_tiles(geometry, self.square, widest)
+        else:
+            shapes = register_tiles(geometry, limit, widest, self.spread)
         register_tile = sch.sample("registers", shapes)
         panels = (read.buffer for read in info.reads if read.stride(vector_axis))
         is_constant = all(map(sch.is_constant, panels))

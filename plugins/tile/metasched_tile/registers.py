@@ -114,6 +114,24 @@ def register_tiles(
     return Choice(tiles, [(speed / fastest) ** (_SHARPNESS / spread) for speed in speeds])
 
 
+def matrix_tiles(geometry: Geometry, side: int, max_vectors: int) -> Choice[Tile]:
+    """Rows along one axis, in one or two equal groups. Each load should serve two products."""
+    weights = {}
+    for width in _widths(geometry, min(max_vectors, 2 * side // geometry.lanes)):
+        for rows in _rows(geometry, 2 * side):
+            height, sizes = math.prod(rows.values()), rows | {geometry.vector_axis: width}
+            if len(rows) > 1 or (height > side and height % 2):
+                continue
+            tile = tuple(sizes.get(axis, 1) for axis in range(len(geometry.extents)))
+            count = math.prod(
+                -(-geometry.extents[axis] // tile[axis])
+                for axis in (*geometry.row_axes, geometry.vector_axis)
+            )
+            weights[tile] = 1 / (count * (math.ceil(height / side) + math.ceil(width / side)))
+    best = max(weights.values())
+    return Choice(weights, [(weight / best) ** _SHARPNESS for weight in weights.values()])
+
+
 def _tiles(geometry: Geometry, max_accumulators: int, max_vectors: int) -> Iterator[Tile]:
     for width in _widths(geometry, max_vectors):
         vectors = math.ceil(width / geometry.lanes)

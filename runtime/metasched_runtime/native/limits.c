@@ -172,6 +172,8 @@ EXPORTED int metasched_native_cores(const char *root) { return least(physical_co
 EXPORTED int metasched_native_threads(int most, int asked) {
   const char *variable = getenv("TVM_NUM_THREADS");
   if (asked < 1 && variable) asked = atoi(variable);
-  if (asked < 1) asked = least(metasched_native_cores(""), most > 0 ? most : INT_MAX);
+  int numbers[MAX_PROCESSORS];
+  if (asked < 1 && most > 0) asked = least(most, least(metasched_native_processors(numbers), metasched_native_quota("")));
+  if (asked < 1) asked = metasched_native_cores("");
   return least(asked, MAX_THREADS);
 }

@@ -14,6 +14,7 @@ from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 
 from metasched import Array, UsageError
 from metasched.backends import Argument
+from metasched.sessions import Content, declarations
 
 from ..check import verdicts
 from ..graph.nodes import Node
@@ -32,6 +33,8 @@ class OnnxFile(OnnxSource):
     framework = "ONNX Runtime"
     is_in_memory = False
     widens_halves = True
+    interface: bytes
+    """For a session on its artifact."""
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "OnnxFile":
@@ -40,7 +43,7 @@ class OnnxFile(OnnxSource):
         copied = onnx.ModelProto()
         copied.CopyFrom(model)
         source = cls(Path(re.sub(r"\W", "_", model.graph.name) or "model"), copied, Path())
-        source.is_in_memory = True
+        source.is_in_memory, source.interface = True, declarations(model, None)
         return source
 
     def excerpt(
@@ -76,7 +79,10 @@ class OnnxFile(OnnxSource):
             raise UsageError(
                 f"{path} is truncated, or is not an ONNX model. Download or export it again."
             )
-        return cls(path, proto, path.parent)
+        interface = declarations(proto, Content(path, None))
+        source = cls(path, proto, path.parent)
+        source.interface = interface
+        return source
 
     def graph(self, inputs: Sequence[Argument]) -> tuple[dict[str, Node], dict[str, Node]]:
         return import_graph(self, inputs)

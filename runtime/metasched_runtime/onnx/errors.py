@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from metasched import UsageError
+from metasched_runtime.errors import UsageError
 
 
 class Unhonoured(UsageError):

@@ -1,24 +1,13 @@
-"""What an ONNX model and the files of its weights held when a session was opened on them.
+"""What an ONNX model and the files of its weights hold, by their digests."""
 
-A build reads a private copy, which is checked against the digests in the cache's key. The copy
-stays in the cache as an archive, for the day that ONNX Runtime has to take a call. So it does not
-matter what becomes of the user's files.
-"""
-
-import contextlib
-import hashlib
-import mmap
 import os
 import re
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from metasched import ArtifactError
-from metasched.runtime import file_digest
+from metasched_runtime.artifact import bytes_digest, file_digest
 
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 """How protobuf writes the key that names a tensor's file, and then the length of the name."""
@@ -31,6 +20,8 @@ class Changed(Exception):
 
 
 class Content:
+    """A model and its weights, as they were when this was made. `identity` stands for them."""
+
     def __init__(self, model: Path | bytes, data_folder: str | None) -> None:
         """Without a `data_folder`, weights lie beside the model, or here. Raises `OSError`."""
         self._model = model
@@ -38,7 +29,7 @@ class Content:
             self.name, self._digest = f"{model.stem}.onnx", file_digest(model)
             folders, blocks = [model.parent, model.resolve().parent], _blocks(model)
         else:
-            self.name, self._digest = "model.onnx", hashlib.sha256(model).hexdigest()
+            self.name, self._digest = "model.onnx", bytes_digest(model)
             folders, blocks = [Path()], iter([model])
         folders = [Path(data_folder)] if data_folder else folders
         names = sorted({name for block in blocks for name in _locations(block)})
@@ -63,42 +54,6 @@ class Content:
         with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
             for name in (self.name, *self._files):
                 archive.write(folder / name, name)
-
-
-class Archive:
-    """It is mapped and unread, so it costs no memory, and outlives its file."""
-
-    def __init__(self, path: Path) -> None:
-        """Raises `OSError` or `ArtifactError`."""
-        with path.open("rb") as file, _damage_explained():
-            self._zip = zipfile.ZipFile(_Mapped(file.fileno(), 0, prot=mmap.PROT_READ))  # type: ignore[call-overload]
-
-    @contextlib.contextmanager
-    def model(self) -> Iterator[Path | bytes]:
-        """In a form that ONNX Runtime opens."""
-        name, *others = self._zip.namelist()
-        with contextlib.ExitStack() as stack:
-            with _damage_explained():
-                if others:
-                    folder = stack.enter_context(tempfile.TemporaryDirectory())
-                    self._zip.extractall(folder)
-                model = Path(folder, name) if others else self._zip.read(name)
-            yield model
-
-
-class _Mapped(mmap.mmap):
-    def seekable(self) -> Any:
-        return True
-
-
-@contextlib.contextmanager
-def _damage_explained() -> Iterator[None]:
-    try:
-        yield
-    except (zipfile.BadZipFile, ValueError) as error:
-        raise ArtifactError(
-            f"the cache's copy of the model is damaged ({error}). Delete the cache."
-        ) from None
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

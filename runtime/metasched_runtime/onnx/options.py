@@ -9,16 +9,15 @@ import contextlib
 import functools
 import os
 import re
+import sys
 import tempfile
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from metasched import UsageError
-
-from . import forks
-from .errors import Unhonoured
+from metasched_runtime.onnx import forks
+from metasched_runtime.onnx.errors import Unhonoured
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ON_THE_CPU = (CPU, "AzureExecutionProvider")  # That one only adds operators.
@@ -98,14 +97,15 @@ class SessionOptions:
         return any(x.shape != probe["shapes"][x.name] for x in session.get_inputs())
 
 
-def probe_of(inputs: Iterable[Any], constants: Mapping[str, bool]) -> dict[str, Any]:
-    """As JSON: a model with these inputs, whose outputs are empty initializers of these names."""
+def probe_of(graph: Any) -> dict[str, Any]:
+    """As JSON: a model with the graph's inputs, whose outputs are its initializers, emptied."""
     from onnx import StringStringEntryProto, TensorProto, helper
 
-    inputs = [x for x in inputs if x.name not in constants]
+    constants = dict(_constants(graph))
+    inputs = [x for x in graph.input if x.name not in constants]
     taken = {x.name for x in inputs}
     tensors = [helper.make_tensor(x, TensorProto.UINT8, _UNTOUCHED, []) for x in constants]
-    own = f"metasched-{uuid.uuid4().hex}"
+    own = "metasched-probe-5b1e07c3"
     tensors.append(helper.make_tensor(own, TensorProto.UINT8, [1], [0]))
     if is_external := any(constants.values()):  # Files that are given in memory will lack its file.
         tensors[-1].ClearField("int32_data")
@@ -119,7 +119,20 @@ def probe_of(inputs: Iterable[Any], constants: Mapping[str, bool]) -> dict[str, 
         return probe | {"shapes": {x.name: x.shape for x in session.get_inputs()}}
 
 
-def providers_of(providers: Any, provider_options: Any) -> tuple[list[str], list[str]]:
+def _constants(graph: Any) -> Iterator[tuple[str, bool]]:
+    """The name of all that ONNX Runtime takes for an initializer, and whether it is external."""
+    for tensor in (*graph.initializer, *(x.values for x in graph.sparse_initializer)):
+        yield tensor.name, bool(tensor.external_data)
+    for node in graph.node:
+        for attribute in node.attribute:
+            if node.op_type == "Constant":
+                yield node.output[0], bool(attribute.t.external_data)
+            yield from _constants(attribute.g)
+
+
+def providers_of(
+    providers: Any, provider_options: Any, has_gpu: Callable[[], object]
+) -> tuple[list[str], list[str]]:
     """Those that a session has, and those that are passed over since they are not installed.
 
     Raises `Unhonoured`.
@@ -136,27 +149,21 @@ def providers_of(providers: Any, provider_options: Any) -> tuple[list[str], list
             providers, provider_options, [*available, *_names_in(providers)]
         )
     wanted = next((x for x in names if x == CUDA or x in available), CPU)
-    if wanted == CUDA and gpu_target():
+    if wanted == CUDA and has_gpu():
         _require_first_gpu(options[names.index(CUDA)])
         return [CUDA, CPU], [x for x in names[: names.index(CUDA)] if x not in available]
     for name, each in zip(names, options, strict=True):
         if name not in _ON_THE_CPU and (name in available or CPU not in names):
-            lack = "there is no GPU" if name == CUDA else "a session compiles for the CPU or CUDA"
+            lack = (
+                "there is no GPU, or no code for one"
+                if name == CUDA
+                else "a session compiles for the CPU or CUDA"
+            )
             raise Unhonoured(f"{name} was asked for, and {lack}.")
         if name in _ON_THE_CPU:
             _require_known(name, each, _OF_THE_CPU)
     present = [name for name in names if name in available]
     return list(dict.fromkeys([*present, CPU])), [name for name in names if name not in available]
-
-
-def gpu_target() -> str | None:
-    """This machine's first GPU, as `--target` names it."""
-    from metasched.commands import Registry, resolve_target
-
-    with forks.postponed, contextlib.suppress(UsageError):
-        target = resolve_target(Registry.discover(), "cuda")
-        return f"{target}@{target.device}"
-    return None
 
 
 def has_cuda() -> bool:
@@ -291,11 +298,17 @@ def _entries(options: Any) -> Iterator[tuple[str, str]]:
             yield key, options.get_session_config_entry(key)
 
 
+def _nameless_file() -> IO[bytes]:
+    if sys.platform == "linux":  # A container may have no folder to write to.
+        return os.fdopen(os.memfd_create("stderr"), "rb")
+    return tempfile.TemporaryFile()
+
+
 @contextlib.contextmanager
 def _lines_of_stderr(tag: str) -> Iterator[list[str]]:
     """Takes out those that have `tag`. What other threads write meanwhile is passed on."""
     lines: list[str] = []
-    with forks.postponed, open(os.memfd_create("stderr"), "rb") as log:  # noqa: PTH123
+    with forks.postponed, _nameless_file() as log:
         original = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:

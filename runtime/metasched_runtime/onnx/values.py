@@ -8,7 +8,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  It gives NumPy the names of the narrow types.
 import numpy as np
 
-from metasched import Array, UsageError
+from metasched_runtime.errors import UsageError
+from metasched_runtime.signature import Array
 
 _NAMES = (
     "- float32 uint8 int8 uint16 int16 int32 int64 - bool float16 float64 uint32 uint64 - - "

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from metasched import Array, UsageError
-
-from .values import as_array, as_value, view
+from metasched_runtime.errors import UsageError
+from metasched_runtime.onnx.values import as_array, as_value, view
+from metasched_runtime.signature import Array
 
 
 class BindingError(UsageError, RuntimeError):
