@@ -15,8 +15,10 @@ from metasched_runtime.onnx.options import (
     quiet,
 )
 from metasched_runtime.onnx.patching import Patch, patch_with
-from metasched_runtime.onnx.session import InferenceSession as ArtifactSession
-from metasched_runtime.onnx.session import warn
+from metasched_runtime.onnx.session import InferenceSession, warn
+
+ArtifactSession = InferenceSession
+"""`metasched_runtime.InferenceSession`, which opens only artifacts."""
 
 __all__ = [
     "CPU",

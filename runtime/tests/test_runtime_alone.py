@@ -1,10 +1,12 @@
 """Artifacts away from the tuner that made them."""
 
 import dataclasses
+import runpy
 import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -49,3 +51,10 @@ def test_another_devices_artifact_asks_for_its_plugin(artifacts, monkeypatch):
     monkeypatch.setattr(metadata, "entry_points", lambda group: [])
     with pytest.raises(metasched_runtime.ArtifactError, match=r"is for cuda.*Install metasched"):
         metasched_runtime.load("anywhere")
+
+
+def test_installing_on_windows_fails_at_once(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", mock.Mock())
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="install it in WSL"):
+        runpy.run_path(CHECKOUT / "runtime" / "hatch_build.py")

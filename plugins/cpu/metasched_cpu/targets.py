@@ -18,6 +18,7 @@ _UNLISTED = (
     "avxifma avxneconvert avxvnniint8 avxvnniint16 avx10.1 avx10.2 movrs egpr push2pop2 ppx ndd "
     "ccmp nf cf zu complxnum fptoint sha3 cssc mops sme sve2p1 faminmax cmpbr"
 )
+_ALIASES = ("apple-m1", "apple-m2", "apple-m3")  # LLVM knows these, and does not list them.
 _GRANTED = ("amx-bf16", "amx-int8")
 # Ordering the accesses of one long block is quadratic, and took LLVM seconds for some programs.
 _LLVM_OPTIONS = ["-dag-maps-huge-region:uint=200"]
@@ -77,6 +78,7 @@ def _named(arch: str) -> tuple[str, str]:
         for machine in sorted(_BASELINE, key=lambda machine: machine == host.machine())
         for name in codegen.llvm_get_cpu_archlist(_tvm_target(machine, _BASELINE[machine]))
     }
+    known |= dict.fromkeys(_ALIASES, "aarch64")
     # LLVM has aliases such as skylake_avx512, which would split one processor's records in two.
     arch = arch if arch in known else spelling(arch, (name for name in known if "_" not in name))
     if arch not in known:

@@ -19,7 +19,10 @@ from typing import IO, Any
 from metasched_runtime.onnx import forks
 from metasched_runtime.onnx.errors import Unhonoured
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+"""The provider that an artifact for a processor stands in for."""
+CUDA = "CUDAExecutionProvider"
+"""That of one for a GPU."""
 _ON_THE_CPU = (CPU, "AzureExecutionProvider")  # That one only adds operators.
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -167,7 +170,7 @@ def providers_of(
 
 
 def has_cuda() -> bool:
-    """Whether this ONNX Runtime does."""
+    """Whether the installed ONNX Runtime has that provider."""
     import onnxruntime
 
     return CUDA in onnxruntime.get_available_providers()
@@ -204,6 +207,7 @@ def plain_session(model: Path | bytes, *args: Any, **keywords: Any) -> Any:
 
 
 def default_options(threads: int | None = None) -> Any:
+    """ONNX Runtime's `SessionOptions`, with nothing set but the threads."""
     with forks.postponed:
         import onnxruntime
 
