@@ -121,10 +121,10 @@ def test_no_changed_byte_of_an_artifact_goes_unnoticed(out):
 
 @pytest.mark.parametrize("command", ["tune", "build"])
 def test_an_artifact_of_a_newer_format_is_not_replaced(cli, out, command):
-    (out / "metasched.json").write_text('{"format": 3}')
+    (out / "metasched.json").write_text('{"format": 4}')
     before = {path: path.read_bytes() for path in out.iterdir()}
     outcome = cli(command, SMALL, "-o", out)
-    assert outcome.status == 2 and "format 3" in outcome.err
+    assert outcome.status == 2 and "format 4" in outcome.err
     assert {path: path.read_bytes() for path in out.iterdir()} == before
 
 

@@ -144,7 +144,7 @@ def mortal(function):
 os.fsync, Path.replace = mortal(os.fsync), mortal(Path.replace)
 source, names = Path(sys.argv[1]), ("metasched.h", "metasched.txt", "libmetasched.so.1")
 artifact = dataclasses.replace(Artifact.read(source), folder=Path(sys.argv[2]))
-write(artifact, lambda files: {name: (source / name).read_bytes() for name in names})
+write([(artifact, lambda files: {name: (source / name).read_bytes() for name in names})])
 """
 
 

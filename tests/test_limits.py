@@ -46,7 +46,7 @@ def test_the_bytes_of_tensors(cli):
 
 def test_tensors_that_this_machine_could_not_check(cli, monkeypatch):
     monkeypatch.setattr("metasched.driver.session._COPIES_IN_A_CHECK", 1 << 40)
-    assert "this machine has" in cli("tune", SMALL).err
+    assert "this process may use" in cli("tune", SMALL).err
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,9 @@ PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 QUEUER = """
 import os, sys
 from metasched.workers.turns import Turn
+from metasched_runtime import host
 if cores := {cores}:
-    os.sched_getaffinity = lambda _: cores
+    host.processors = lambda: cores
 if {user} and os.getuid() == 0:
     os.setuid({user})
 turn = Turn(is_alone={is_alone})

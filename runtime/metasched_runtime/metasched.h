@@ -583,15 +583,15 @@ static inline metasched *metasched_open_build_(const char *folder, const char *p
 static inline metasched *metasched_open_with_threads(const char *folder, const void *const *constants, int threads) {
   char prefix[16] = "", path[METASCHED_MAX_TEXT];
   metasched *self = NULL;
-  for (int next = 2; !self; snprintf(prefix, sizeof prefix, "%d-", next++)) {
+  for (int next = 2; !self && next < 100; snprintf(prefix, sizeof prefix, "%d-", next++)) {
     snprintf(path, sizeof path, "%s/%smetasched.txt", folder, prefix);
     FILE *file = fopen(path, "r");
     if (!file && !*prefix) (void)METASCHED_FAIL_("%.2000s is not an artifact for a processor.", folder);
-    if (!file) return NULL;
+    if (!file) continue; /* It may be the same as the first. */
     self = metasched_open_build_(folder, prefix, file, threads);
     fclose(file);
   }
-  if (!metasched_prepare_(self, constants)) return self;
+  if (!self || !metasched_prepare_(self, constants)) return self;
   metasched_close(self);
   return NULL;
 }

@@ -42,7 +42,7 @@ def open_weights(path: Path, index: Path | None) -> Array:
         elif weights[-1] is own:
             needed.append([start, start + size])
     for start, end in needed:
-        _make_resident(memory, start, end + mmap.PAGESIZE)
+        _make_resident(memory, start, min(len(memory), end + mmap.PAGESIZE))
     argument = np.array([x.ctypes.data for x in weights or [content]], np.int64).view(_Holding)
     argument.weights = weights
     return argument

@@ -1,11 +1,14 @@
 """What a server relies on: threads, forks, the environment and memory."""
 
+import json
 import os
 
+import numpy as np
 import pytest
 
 import metasched_runtime
 from metasched_runtime import host
+from metasched_runtime.weights import open_weights
 
 
 def test_many_callers_and_artifacts_share_one_pool(in_fresh_process):
@@ -113,3 +116,11 @@ del model
 result.append(mappings())
 """
     assert in_fresh_process(script) == [["r--p"], []]
+
+
+def test_a_shared_weight_may_end_in_the_files_last_page(tmp_path):
+    weights, index = tmp_path / "weights", tmp_path / "index"
+    np.zeros(81_000, np.uint8).tofile(weights)
+    index.write_text(json.dumps([(0, 80_000, "large"), (80_128, 320, "small")]))
+    first, second = (open_weights(weights, index) for _ in range(2))
+    assert (first == second).tolist() == [True, False]

@@ -25,7 +25,8 @@ def test_it_needs_no_compiler_and_imports_no_framework(in_fresh_process, tmp_pat
     (tmp_path / "torch.py").touch()
     script = f"""
 import {package}
-session, example = {package}.InferenceSession("model"), np.load("model.npz")
+providers = [("CPUExecutionProvider", dict())]
+session, example = {package}.InferenceSession("model", providers=providers), np.load("model.npz")
 assert np.array_equal(session.run(None, dict(x=example["x"]))[0], example["y"])
 result = list(sys.modules)
 import torch
@@ -58,6 +59,12 @@ def test_it_describes_its_model_as_onnx_runtime_does(package, tmp_path):
     np.testing.assert_equal(ours.run(["j", "y"], feed), theirs.run(["j", "y"], feed))
     with pytest.raises(UsageError, match="no output 'z'"):
         ours.run(["z"], feed)
+    options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("n", 5)
+    fixed = package.InferenceSession(tmp_path, options)
+    assert fixed.get_inputs()[0].shape == [5, 4]
+    with pytest.raises(UsageError, match="is fixed at 5"):
+        fixed.run(None, feed)
 
 
 @EITHER
@@ -79,7 +86,7 @@ def test_it_honours_options_or_refuses_them(package, artifacts, example):
 @EITHER
 def test_a_patch_finds_artifacts_by_their_models_content(package, artifacts, example, tmp_path):
     path = shutil.copy(artifacts / "model.onnx", tmp_path / "moved.onnx")
-    with package.patch_onnxruntime(artifacts=[artifacts / "matmul", artifacts / "model"]):
+    with package.patch_onnxruntime(artifacts=artifacts.glob("m*l")):
         for model in (path, path.read_bytes()):
             session = onnxruntime.InferenceSession(model)
             np.testing.assert_equal(session.run(None, example[0])[0], example[1])

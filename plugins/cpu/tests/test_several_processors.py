@@ -80,6 +80,15 @@ def test_c_takes_the_best_that_runs(folder, machine, cpu, best):
     assert done.stderr.rpartition("metasched.txt")[0].endswith(best)
 
 
+def test_c_passes_over_a_build_that_has_no_files_of_its_own(folder, tmp_path):
+    out = shutil.copytree(folder / "out", tmp_path / "out")
+    (out / "2-metasched.txt").unlink()
+    subprocess.run(["cc", "-I", out, EXAMPLE, "-o", tmp_path / "call", "-ldl"], check=True)
+    command = ["qemu-x86_64", "-cpu", "Haswell", "./call", out, "--", folder / "ids", "y"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.fromfile(tmp_path / "y", "f"), EXPECTED.ravel())
+
+
 def test_an_export_over_it_leaves_nothing_of_the_other_builds(folder, tmp_path):
     shutil.copytree(folder / "out", tmp_path / "out")
     metasched.build("softmax:m=4,n=32", output=tmp_path / "out")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,6 @@ from metasched.sessions import (
     Changed,
     Content,
     Description,
-    SessionOptions,
     Unhonoured,
     as_usage_error,
     default_options,
@@ -172,11 +170,7 @@ class InferenceSession(ArtifactSession):
         self, model: Path | bytes, sess_options: Any, providers: Any, provider_options: Any
     ) -> None:
         """Raises `Unhonoured`."""
-        from_model = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
-        if int(self._keywords.get("read_config_from_model", from_model)):
-            raise Unhonoured("it is to read its options from the model.")
-        self._use_providers(providers, provider_options)
-        given = self._options = None if sess_options is None else SessionOptions(sess_options)
+        given = self._take_options(sess_options, providers, provider_options)
         options = {k: x for k, x in self._keywords.items() if k not in _ONLY_FOR_ONNX_RUNTIME}
         if CUDA in self._providers:
             options.setdefault("target", _gpu_target())

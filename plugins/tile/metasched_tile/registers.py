@@ -188,9 +188,12 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
             overhead = 0.95 if axis == geometry.vector_axis else 0.99
             useful *= overhead * extent / (math.ceil(extent / size) * size)
     terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
-    # A sum that is cut for the cache goes over all the rows in each part, on one thread.
-    spatial = geometry.vector_axis, *geometry.row_axes * (terms * width <= geometry.panel)
-    pieces = math.prod(-(-geometry.extents[axis] // tile[axis]) for axis in spatial)
+    columns, rows = (
+        math.prod(-(-geometry.extents[axis] // tile[axis]) for axis in axes)
+        for axes in ([geometry.vector_axis], geometry.row_axes)
+    )
+    # A sum that is cut for the cache goes over a few rows in each part, all on one thread.
+    pieces = columns * (1 if terms * width > geometry.panel and rows < _ENOUGH_PIECES else rows)
     useful *= min(1, pieces / max(1, geometry.pieces)) ** 0.06
     if width % geometry.lanes and width & (width - 1):
         useful *= 0.6  # An odd vector is moved in pieces.

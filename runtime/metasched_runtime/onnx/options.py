@@ -13,6 +13,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -87,8 +88,8 @@ class SessionOptions:
             _look_beside(model, options)
         return options
 
-    def fixes_dimensions(self, probe: Mapping[str, Any]) -> bool:
-        """Raises `Unhonoured` if they change the model in any other way."""
+    def fixes_dimensions(self, probe: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs' shapes that they change. Raises `Unhonoured` if they change anything else."""
         with _blamed_on("SessionOptions"), _opened(probe, quiet(self._own)) as session:
             # Not through the Python layer, which would insist on the inputs.
             values = session._sess.run([x.name for x in session.get_outputs()], {}, None)
@@ -97,7 +98,7 @@ class SessionOptions:
                 raise Unhonoured(f"SessionOptions replaces the initializer '{output.name}'.")
         if others := [name for name in session.get_providers() if name not in _ON_THE_CPU]:
             raise Unhonoured(f"SessionOptions selects {others[0]}.")
-        return any(x.shape != probe["shapes"][x.name] for x in session.get_inputs())
+        return {x.name: x.shape for x in session.get_inputs() if x.shape != probe["shapes"][x.name]}
 
 
 def probe_of(graph: Any) -> dict[str, Any]:
@@ -140,22 +141,25 @@ def providers_of(
 
     Raises `Unhonoured`.
     """
-    if providers is None or (providers in ([], [CPU]) and provider_options in (None, [{}])):
-        return [CPU], []
-    with forks.postponed:
-        import onnxruntime
-        from onnxruntime.capi import onnxruntime_inference_collection as layer
-
-    available = onnxruntime.get_available_providers()
     with _blamed_on("providers"):
-        names, options = layer.check_and_normalize_provider_args(
-            providers, provider_options, [*available, *_names_in(providers)]
-        )
+        pairs = [each if isinstance(each, tuple) else (each, {}) for each in providers or ()]
+        names, options = [x for x, _ in pairs], provider_options or [each for _, each in pairs]
+    available, is_plain = [CPU], names in ([], [CPU]) and not any(options)
+    if not is_plain and find_spec("onnxruntime"):
+        with forks.postponed:
+            import onnxruntime
+            from onnxruntime.capi import onnxruntime_inference_collection as layer
+
+        available = onnxruntime.get_available_providers()
+        with _blamed_on("providers"):
+            names, options = layer.check_and_normalize_provider_args(
+                providers, provider_options, [*available, *names]
+            )
     wanted = next((x for x in names if x == CUDA or x in available), CPU)
     if wanted == CUDA and has_gpu():
         _require_first_gpu(options[names.index(CUDA)])
         return [CUDA, CPU], [x for x in names[: names.index(CUDA)] if x not in available]
-    for name, each in zip(names, options, strict=True):
+    for name, each in zip(names, options, strict=False):
         if name not in _ON_THE_CPU and (name in available or CPU not in names):
             lack = (
                 "there is no GPU, or no code for one"
@@ -214,10 +218,6 @@ def default_options(threads: int | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     return options
-
-
-def _names_in(providers: Any) -> list[Any]:
-    return [each[0] if isinstance(each, tuple) else each for each in providers]
 
 
 def _require_only(honoured: frozenset[str], options: Any, kind: str) -> None:

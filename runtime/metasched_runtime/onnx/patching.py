@@ -39,6 +39,8 @@ def patch_with(kind: type, options: dict[str, Any]) -> Patch:
     """Put sessions of this class, with these keywords, in the place of ONNX Runtime's."""
     import onnxruntime
 
+    options = options | {"artifacts": session.listed(options.get("artifacts", ()))}
+
     class InferenceSession(kind):  # type: ignore[misc]
         def __init__(self, *args: Any, **keywords: Any) -> None:
             super().__init__(*args, **options | keywords)

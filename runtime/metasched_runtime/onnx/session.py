@@ -75,6 +75,7 @@ class InferenceSession:
         self._keywords, self._compiled_calls = keywords, 0
         self._kernel: Kernel | None = None
         self._providers = [CPU]
+        self._options: SessionOptions | None = None
         self._artifact = _artifact_for(model, artifacts)
         if self._artifact:
             self._open_artifact(self._artifact, sess_options, providers, provider_options)
@@ -175,19 +176,19 @@ class InferenceSession:
     def _open_artifact(
         self, artifact: Artifact, sess_options: Any, providers: Any, provider_options: Any
     ) -> None:
-        self._use_providers(providers, provider_options)
-        given = self._options = None if sess_options is None else SessionOptions(sess_options)
-        declared = declared_in(artifact)
+        given = self._take_options(sess_options, providers, provider_options)
+        declared, fixed = declared_in(artifact), {}
         if given and (given.saves_model or given.data_folder):
             raise Unhonoured("an artifact has no model to save, and no folder of external weights.")
         if given and "probe" in declared:
-            given.fixes_dimensions(declared["probe"])
+            fixed = given.fixes_dimensions(declared["probe"])
+            declared["shapes"] |= fixed
         elif given and artifact.name.endswith(".onnx"):
             raise Unhonoured(f"to take SessionOptions, {artifact.folder} must be built again.")
         threads = self._keywords.get("threads") or (given.threads if given else None)
         kernel = kernel_of(artifact, threads=threads)
         self._providers = [CUDA, CPU] if self._has_gpu() else self._providers
-        self._serve(kernel, description_of(kernel, declared))
+        self._serve(kernel, description_of(kernel, declared), insists_on_sizes=bool(fixed))
 
     def _open_model(
         self, model: Path | bytes, sess_options: Any, providers: Any, provider_options: Any
@@ -196,6 +197,17 @@ class InferenceSession:
             f"{self._model_path or 'the model'} is no artifact, and none in `artifacts` has it."
             " Make one with: metasched build MODEL -o FOLDER"
         )
+
+    def _take_options(
+        self, sess_options: Any, providers: Any, provider_options: Any
+    ) -> SessionOptions | None:
+        """Raises `Unhonoured`."""
+        from_model = os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1"
+        if int(self._keywords.get("read_config_from_model", from_model)):
+            raise Unhonoured("it is to read its options from the model.")
+        self._use_providers(providers, provider_options)
+        self._options = None if sess_options is None else SessionOptions(sess_options)
+        return self._options
 
     def _serve(
         self, kernel: Kernel, interface: Description, *, insists_on_sizes: bool = False
@@ -267,10 +279,15 @@ def _path_or_bytes(model: Any) -> Path | bytes:
     return model if isinstance(model, bytes) else model.SerializeToString()
 
 
+def listed(folders: Folders) -> list[Path]:
+    each = [folders] if isinstance(folders, str | os.PathLike) else folders
+    return [Path(folder).absolute() for folder in each]
+
+
 def _artifact_for(model: Path | bytes, folders: Folders) -> Artifact | None:
     if isinstance(model, Path) and model.is_dir():
         return Artifact.read(model)
-    paths = [Path(x) for x in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
+    paths = listed(folders)
     if not paths or (isinstance(model, Path) and not model.is_file()):
         return None
     identity = list(Content(model, None).identity)
