@@ -296,7 +296,7 @@ def test_a_graph_that_pytorch_runs_whole_warns_once_unless_it_is_tiny():
     report = metasched.explain(fast)
     assert len(seen) == 1 and (report.compiled_calls, report.framework_calls) == (0, 3)
     assert [len(graph.fallbacks) for graph in report.graphs] == [1, 1]
-    with pytest.warns(UserWarning, match="not on the CPU"):
+    with pytest.warns(UserWarning, match="it has tensors on meta"):
         assert compiled(lambda x: x + 1)(torch.ones(300, device="meta")).is_meta
     with pytest.raises(metasched.UsageError, match="cummax"):
         compiled(lambda x: x.cummax(0), fallback=False)(torch.randn(300))
