@@ -118,7 +118,7 @@ shared = _all_of(
         help="host, cpu:MCPU or cuda:sm_90. build takes several, with commas.  [default: host]",
     ),
     click.option(
-        "--threads", type=int, help="Threads for the kernel.  [default: all usable cores]"
+        "--threads", type=int, help="Threads for the kernel.  [default: the physical cores]"
     ),
     click.option(
         "--const",

@@ -11,7 +11,8 @@ from metasched.driver.picks import Provenance
 from metasched.driver.records import Records
 from metasched.driver.session import open_session
 from metasched.driver.settings import PathLike, Settings, WorkloadLike
-from metasched.driver.several import has_several_targets, shares_of
+from metasched.driver.several import shares_of
+from metasched.driver.targeting import is_several
 from metasched.ir.model import FallbackNode
 from metasched.language.trace import warnings_of
 from metasched.link.folder import require_writable
@@ -58,7 +59,7 @@ def build(
     best that runs here.
     """
     require_writable(Path(output))
-    if has_several_targets(settings):
+    if is_several(settings.get("target")):
         with shares_of(settings, Path(output), cluster) as shares:
             results = [
                 build(workload, output=x.folder, db=db, timing_s=timing_s, **x.settings)

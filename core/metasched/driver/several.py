@@ -34,10 +34,6 @@ class Share:
         return partial(self.builder.backend.companions, build.signatures, self.builder.target)
 
 
-def has_several_targets(settings: Settings) -> bool:
-    return "," in str(settings.get("target")).partition("@")[0]
-
-
 @contextlib.contextmanager
 def shares_of(settings: Settings, output: Path, cluster: str | None) -> Iterator[list[Share]]:
     """The best processor comes first. The caller builds each, and then they go to `output`."""

@@ -28,10 +28,15 @@ def builder_of(registry: Registry, backend: Backend, target: Target) -> Builder:
     return Builder(backend, target, registry.all("intrinsic"), lowerings)
 
 
+def is_several(target: str | None) -> bool:
+    """A device's name, after `@`, may have commas of its own."""
+    return "," in str(target).partition("@")[0]
+
+
 def backend_and_arch(
     registry: Registry, target: str | None, threads: int | None
 ) -> tuple[Backend, str | None]:
-    if "," in str(target).partition("@")[0]:
+    if is_several(target):
         raise UsageError(
             f"--target: only 'build' takes several. Tune for each, and then build for {target}."
         )

@@ -26,7 +26,6 @@ from metasched.rules import (
 
 _MIN_LENGTH = 8
 _FOLD = 4
-
 _SHARE_FOR_A_THREAD = 1 << 15  # Elements. Less is done before a second thread has started.
 
 

@@ -99,6 +99,10 @@ class Geometry:
             panel=int(PANEL_SHARE * target.l2_bytes) // info.write.itemsize,
         )
 
+    def count(self, tile: Tile, *axes: int) -> int:
+        """How many such tiles cover these axes."""
+        return math.prod(-(-self.extents[axis] // tile[axis]) for axis in axes)
+
     def even_sizes(self, axis: int) -> Sequence[int]:
         return [1] if axis in self.open_axes else divisors(self.extents[axis])
 
@@ -123,10 +127,7 @@ def matrix_tiles(geometry: Geometry, side: int, max_vectors: int) -> Choice[Tile
             if len(rows) > 1 or (height > side and height % 2):
                 continue
             tile = tuple(sizes.get(axis, 1) for axis in range(len(geometry.extents)))
-            count = math.prod(
-                -(-geometry.extents[axis] // tile[axis])
-                for axis in (*geometry.row_axes, geometry.vector_axis)
-            )
+            count = geometry.count(tile, *geometry.row_axes, geometry.vector_axis)
             weights[tile] = 1 / (count * (math.ceil(height / side) + math.ceil(width / side)))
     best = max(weights.values())
     return Choice(weights, [(weight / best) ** _SHARPNESS for weight in weights.values()])
@@ -188,10 +189,8 @@ def _speed(geometry: Geometry, tile: Tile) -> float:
             overhead = 0.95 if axis == geometry.vector_axis else 0.99
             useful *= overhead * extent / (math.ceil(extent / size) * size)
     terms = math.prod(geometry.extents[axis] for axis in geometry.reduction_axes)
-    columns, rows = (
-        math.prod(-(-geometry.extents[axis] // tile[axis]) for axis in axes)
-        for axes in ([geometry.vector_axis], geometry.row_axes)
-    )
+    columns = geometry.count(tile, geometry.vector_axis)
+    rows = geometry.count(tile, *geometry.row_axes)
     # A sum that is cut for the cache goes over a few rows in each part, all on one thread.
     pieces = columns * (1 if terms * width > geometry.panel and rows < _ENOUGH_PIECES else rows)
     useful *= min(1, pieces / max(1, geometry.pieces)) ** 0.06
