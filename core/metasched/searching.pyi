@@ -1,3 +1,5 @@
+from .cost.features import FEATURES_VERSION as FEATURES_VERSION
+from .cost.features import nest_rows as nest_rows
 from .cost.model import CostModel as CostModel
 from .driver.picks import Pick as Pick
 from .driver.picks import best_kernel as best_kernel

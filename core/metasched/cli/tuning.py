@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from metasched.driver.tune import TuneResult
 
 _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time covers too.
+_NOTHING_LEFT = {
+    "peak": "nothing is left to gain: it runs at 90% or more of this processor's peak",
+    "converged": "nothing is left to gain: further trials had stopped finding any",
+    "exhausted": "nothing is left to try: every program of the space has been measured",
+}
 
 
 @click.command(epilog=options.WORKLOAD_HELP)
@@ -36,7 +41,7 @@ _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time cover
     show_default=True,
     help="Or evolution-only (no descent), random, or a plugin's.",
 )
-@click.option("--cost-model", default="xgboost", show_default=True, help="Or a plugin's.")
+@click.option("--cost-model", help="trained (the default on a CPU), xgboost, or a plugin's.")
 @click.option("--measurer", default="local", show_default=True, help="Or a plugin's.")
 @click.option(
     "--replay", type=Path, metavar="FILE", help="Reuse this store's timings, and add new ones."
@@ -80,6 +85,8 @@ def _summary(result: TuneResult, is_narrowed: bool) -> str:
     lines.append(
         f"trials    {result.trials} in {result.wall_s:.1f} s, {result.reused} from the store"
     )
+    if reason := _NOTHING_LEFT.get(result.stopped):
+        lines.append(f"stopped   {reason}")
     if count := len(result.workers):
         lines.append(f"cluster   {count} worker{'s' * (count > 1)}: {result.device}")
     if result.failures:

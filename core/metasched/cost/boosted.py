@@ -1,14 +1,18 @@
-"""The default cost model: gradient-boosted trees, trained as the search goes."""
+"""The cost model that starts from nothing: gradient-boosted trees, trained as the search goes."""
 
+import functools
+import math
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from metasched.cost.features import is_current
+from metasched.cost.features import COLUMNS, is_current, nest_rows
 from metasched.cost.model import CostModel
 from metasched.ir.workload import Workload
+from metasched.language.sampler import Decision
 from metasched.language.trial import Candidate, Trial
 from metasched_runtime.signature import Array
 
@@ -25,6 +29,8 @@ _PARAMETERS = {
 _ROUNDS = 60
 _MAX_ROWS = 1024
 _REFIT_GROWTH = 1.05
+_DETAILED_NESTS = 2
+_DECISION_SLOTS = 48
 
 
 class BoostedTrees(CostModel):
@@ -35,7 +41,7 @@ class BoostedTrees(CostModel):
 
     def update(self, workload: Workload, trials: Sequence[Trial]) -> None:
         self._samples[workload.key] += [
-            (trial.candidate.features, 1 / trial.latency)
+            (_inputs(trial.candidate), 1 / trial.latency)
             for trial in trials
             if trial.candidate and is_current(trial.candidate.features)
         ]
@@ -47,7 +53,7 @@ class BoostedTrees(CostModel):
             self._fitted_rows = rows
         if self._booster is None or not candidates:
             return np.zeros(len(candidates))
-        roots = self._booster.inplace_predict(np.stack([c.features for c in candidates]))
+        roots = self._booster.inplace_predict(np.stack(list(map(_inputs, candidates))))
         return np.asarray(roots * np.abs(roots))
 
     def _fit(self) -> None:
@@ -62,6 +68,27 @@ class BoostedTrees(CostModel):
         # Telling fast from faster matters more than slow from slower.
         data = xgboost.DMatrix(features[keep], labels[keep], weight=0.25 + labels[keep], nthread=1)
         self._booster = xgboost.train(_PARAMETERS, data, _ROUNDS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _inputs(candidate: Candidate) -> Array:
+    """Its costliest nests in full, the count and the cycles of all, and its decisions."""
+    rows, detailed = nest_rows(candidate.features), np.zeros((_DETAILED_NESTS, COLUMNS))
+    detailed[: len(rows)] = rows[:_DETAILED_NESTS]
+    whole = len(rows), np.exp2(rows[:, 0]).sum(), np.exp2(rows[1:, 0]).sum()
+    return np.concatenate([detailed.ravel(), whole, _hashed(candidate.decisions)], dtype="f")
+
+
+def _hashed(decisions: Sequence[Decision]) -> Array:
+    """Decisions in fixed slots, so that the model sees even those that leave no mark on a loop."""
+    slots = np.zeros(_DECISION_SLOTS)
+    for decision in decisions:
+        parts = decision.value if isinstance(decision.value, tuple) else (decision.value,)
+        for position, part in enumerate(parts if decision.choices > 1 else ()):
+            key = f"{decision.site}/{position}/{part if isinstance(part, str) else ''}"
+            amount = 1 if isinstance(part, str) else math.log2(1 + abs(part))
+            slots[zlib.crc32(key.encode()) % _DECISION_SLOTS] += amount
+    return slots
 
 
 def _thinned(labels: Array) -> Array:

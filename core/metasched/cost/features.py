@@ -1,152 +1,238 @@
-"""A candidate as a vector of numbers, read from its loop nests and decisions with no lowering.
+"""A candidate as a vector of numbers, read from its loop nests with no lowering.
 
-The vector describes the two busiest nests in full, then the whole program, then the decisions.
-A new feature goes last, since the store pads older and shorter vectors with zeros.
+After the version come a few numbers for the whole program, and then a row for each of its
+costliest nests. Sizes are in the target's own units: vectors, registers, caches and threads. No
+number depends on the name of a rule or a site. All are logarithms, and an unused row is zeros.
 """
 
 import math
-import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from tvm import ir, s_tir, tirx
+from tvm import ir, tirx
 
-from metasched.cost.nests import Nest, Walk, nests
-from metasched.ir.exprs import constant, find, is_call
+from metasched.cost.body import Body
+from metasched.cost.nests import Nest, nests
+from metasched.cost.streams import LINE_BYTES, Footprint, Memory
+from metasched.ir.exprs import DIVISIONS, find
 from metasched.ir.staging import partition
-from metasched.ir.target import Target
-from metasched.ir.workload import Workload
-from metasched.language.sampler import Decision
+from metasched.ir.target import CpuTarget, GpuTarget, Target
+from metasched.ir.workload import Workload, written_buffers
 from metasched_runtime.signature import Array
 
-VERSION = 1
+FEATURES_VERSION = 2
 """The first element of every vector. Stored vectors of another version are not trained on."""
 
-_CAPACITIES = (1 << 11, 1 << 14, 1 << 15, 1 << 18, 1 << 20, 1 << 23)
-_DETAILED_NESTS = 2
-_WALKED_NESTS = 6
-_DETAILED_WALKS = 3
-_DECISION_SLOTS = 48
-_KINDS = ("parallel", "vectorized", "unrolled", "blockIdx", "vthread", "threadIdx")
+_ROWS, COLUMNS, _HEAD = 10, 65, 3
+SIZE = _HEAD + _ROWS * COLUMNS
+_WALKED_NESTS = 24
+_LEAST, _SLIGHT = 2.0**-10, 0.1
+_PAGE_BYTES = 4096
+_GPU_KINDS = ("blockIdx", "vthread", "threadIdx")
+# Rough costs in cycles, which a trained model corrects.
+_ISSUED_A_CYCLE, _LATENCY, _QUOTIENT, _LAUNCH = 2, 4, 6, 1500
+_L2_BYTES_A_CYCLE, _FAR_BYTES_A_CYCLE = 48, 16
 
 
-def extract(
-    workload: Workload, func: tirx.PrimFunc, decisions: Sequence[Decision], target: Target
-) -> Array:
-    _, timed = partition(workload, func)
+@dataclass(frozen=True)
+class _Units:
+    vector_bytes: int = 16
+    registers: int = 32
+    l1: int = 32 << 10
+    l2: int = 1 << 20
+    threads: int = 1
+
+    @classmethod
+    def of(cls, target: Target) -> "_Units":
+        if isinstance(target, CpuTarget):
+            vectors = target.vector_bits // 8, target.vector_registers
+            return cls(*vectors, target.l1_bytes, target.l2_bytes, target.threads)
+        if isinstance(target, GpuTarget):
+            return cls(registers=target.max_thread_registers, l1=target.max_static_shared_bytes)
+        return cls(threads=target.threads)
+
+
+def extract(workload: Workload, func: tirx.PrimFunc, target: Target) -> Array:
+    early, timed = partition(workload, func)
     typical = dict(zip(func.params, workload.typical.values(), strict=False))
     found = sorted((n for top in timed for n in nests(top, typical)), key=lambda n: -n.iterations)
-    walks = [nest.walks() for nest in found[:_WALKED_NESTS]]
-    pairs = zip(found, walks[:_DETAILED_NESTS], strict=False)
-    described = [_nest_features(*pair, target) for pair in pairs]
-    described += [[0.0] * len(described[0])] * (_DETAILED_NESTS - len(described))
-    sizes = [*np.concatenate(described), *_program_features(found, len(timed), target)]
-    later = _fusion_features(found, walks, timed)
-    return np.concatenate([[VERSION], _logs(sizes), _hashed(decisions), _logs(later)], dtype="f")
-
-
-def _logs(sizes: Sequence[float]) -> Array:
-    return np.log2(np.add(sizes, 2.0**-10))
+    packed = set().union(*map(written_buffers, early))
+    given = zip(func.params, workload.arguments, strict=True)
+    constants = {param for param, argument in given if argument.kind == "constant"} | packed
+    walked, units = found[:_WALKED_NESTS], _Units.of(target)
+    memory, cold = Memory(walked, {*func.params, *packed}), constants if workload.is_cold else ()
+    rows = np.array([_row(nest, memory, units, cold) for nest in walked]).reshape(-1, COLUMNS)
+    kept = rows[np.argsort(-rows[:, 0], kind="stable")[:_ROWS]]
+    kept[:, 0] *= rows[:, 0].sum() / (kept[:, 0].sum() or 1)  # They stand for the others too.
+    whole = [rows[:, 0].sum(), sum(map(_sure_flops, walked))]
+    sizes = np.log2(np.append(whole, kept) + _LEAST)
+    return np.pad(np.append(FEATURES_VERSION, sizes).astype(np.float32), (0, SIZE - 1 - sizes.size))
 
 
 def is_current(features: Array) -> bool:
-    return features.size > 0 and features[0] == VERSION
+    return features.size == SIZE and features[0] == FEATURES_VERSION
 
 
-def _nest_features(nest: Nest, walks: Sequence[Walk], target: Target) -> list[float]:
-    levels = nest.levels
-    extents = np.array([level.extent for level in levels], float)
-    is_vector = np.array([level.kind == "vectorized" for level in levels], bool)
-    is_unrolled = np.array([level.kind == "unrolled" for level in levels], bool)
-    serial = [i for i, level in enumerate(levels) if level.kind == "serial" and level.extent > 1]
-    inner = serial[-1] if serial else None
-    # The straight-line code inside the innermost real loop.
-    in_body = is_unrolled & (np.arange(len(levels)) > (-1 if inner is None else inner))
-    bodies = extents[in_body].prod()
-    summing = ~walks[0].moves if walks else np.zeros(len(levels), bool)
-    last_spatial = max((i for i in serial if not summing[i]), default=-1)
+def nest_rows(features: Array) -> Array:
+    """A row for each of a candidate's costliest nests, or none if its features are outdated.
 
-    features = [
-        nest.iterations,
-        _instructions(nest),
-        *(nest.extent_of(kind) for kind in _KINDS),
-        _balance(nest, target),
-        len(serial),
-        0 if inner is None else extents[inner],
-        extents[serial[-2]] if len(serial) > 1 else 0,
-        extents[serial].prod(),
-        bodies,
-        extents[last_spatial + 1 :][summing[last_spatial + 1 :]].prod(),  # Summed in registers.
-        sum(extents[in_body & walk.moves].prod() for walk in walks[1:]) / bodies,  # Loads each.
-        nest.is_guarded,
-        sum(is_call(call, "if_then_else") for call in find(nest.store, ir.Call)),
-    ]
-    for walk in walks[:_DETAILED_WALKS]:
-        features += [
-            extents[in_body & walk.moves].prod(),
-            walk.strides[is_vector].max(initial=0),
-            walk.strides[in_body].max(initial=0) * walk.itemsize,
-            0 if inner is None else walk.strides[inner] * walk.itemsize,
-            walk.footprints[last_spatial + 1],
-            walk.footprints[max(last_spatial, 0)],
-        ]
-    features += [0.0] * 6 * (_DETAILED_WALKS - len(walks[:_DETAILED_WALKS]))
-    return [*features, *(_traffic(walks, extents, size) / nest.iterations for size in _CAPACITIES)]
+    All numbers are logarithms to base 2. The first is a rough count of the nest's cycles.
+    """
+    rows = (features[_HEAD:] if is_current(features) else features[:0]).reshape(-1, COLUMNS)
+    return np.asarray(rows[rows.any(axis=1)])
 
 
-def _traffic(walks: Sequence[Walk], extents: Array, capacity: int) -> float:
-    """The bytes that enter a cache of this capacity, were it perfectly managed."""
-    if not walks:
+def profile(features: Array) -> Array:
+    """The mean of its nests' rows, by their cycles. Programs that run alike lie close."""
+    rows = np.exp2(nest_rows(features), dtype=float)
+    return np.asarray(rows[:, 0] @ np.log2(rows[:, 1:] + _SLIGHT) / (rows[:, 0].sum() or 1))
+
+
+def cycles(features: Array) -> float:
+    """A rough count, for one call."""
+    return float(2.0 ** features[1])
+
+
+def sure_flops(features: Array) -> float:
+    """The operations in multiply-adds that every call must do, counted as float32's."""
+    return float(2.0 ** features[2] - _LEAST)
+
+
+def _sure_flops(nest: Nest) -> float:
+    is_sure = not (nest.guarded or nest.is_conditional or any(x.is_open for x in nest.levels))
+    if not is_sure or (nest.operations.plain, nest.operations.products) != (2, 1):
         return 0.0
-    fits = sum(walk.footprints for walk in walks) <= capacity
-    depth = max(0, int(np.argmax(fits)) - 1)  # One loop further out, what it reuses still stays.
-    return float(sum(walk.footprints[depth] for walk in walks) * extents[:depth].prod())
+    return float(2 * nest.iterations * nest.accesses[0][0].dtype.bits / 32)
 
 
-def _program_features(found: Sequence[Nest], passes: int, target: Target) -> list[float]:
-    costs = [_instructions(nest) / (target.threads * _balance(nest, target)) for nest in found]
-    scalar = sum(nest.iterations for nest in found if nest.extent_of("vectorized") == 1)
-    code = sum(nest.extent_of("unrolled") for nest in found)
-    return [len(found), passes, sum(costs), sum(costs[1:]), scalar, code]
+def _row(nest: Nest, memory: Memory, units: _Units, cold: Collection[ir.Var]) -> list[float]:
+    streams, operations = memory.streams[nest], nest.operations
+    body = Body(nest, streams, units.vector_bytes)
+    vectors, loads = body.copies * body.registers, body.loads
+
+    # The cycles of one pass through the body, were each of these its only limit.
+    fused = min(operations.products, operations.plain - operations.products)
+    instructions = sum(operations) - operations.products - fused
+    computing = vectors * (instructions + _QUOTIENT * operations.quotients) / _ISSUED_A_CYCLE
+    loading = (loads.whole + loads.unaligned + loads.broadcast + loads.gathered) / _ISSUED_A_CYCLE
+    is_scattered = bool(streams) and body.stride(streams[0]) > 1
+    storing = body.results * (body.lanes if is_scattered else 1) / body.extent(body.summing)
+    waiting = _LATENCY * vectors / body.results * bool(body.summing)
+    issuing = _overlapped(computing, loading, storing, waiting, 1) * body.lanes.bit_count()
+    busy = body.passes * issuing
+
+    capacities = units.l1 / 2, units.l1, units.l2 / 4, units.l2, 8 * units.l2
+    flows = [memory.traffic(nest, capacity) for capacity in capacities]
+    missed = [sum(flow.nbytes for flow in own) for own in flows]
+    fetched = sum(stream.footprints[0].nbytes for stream in streams if stream.buffer in cold)
+    handed = sum(x.footprints[0].nbytes for x in streams if memory.is_handed_on(x.buffer))
+    far = fetched + missed[3] * (memory.held() > units.l2 * units.threads)
+    moving = missed[1] / _L2_BYTES_A_CYCLE, far / _FAR_BYTES_A_CYCLE
+    working = _overlapped(busy, *moving)
+
+    tasks, launches = _parallelism(nest)
+    balance = tasks / (math.ceil(tasks / units.threads) * units.threads)
+    launching = _LAUNCH * launches * (units.threads > 1) / memory.sharers(nest)
+    cycles = 1 + working / (units.threads * balance) + launching
+    return [
+        cycles,
+        *(each / issuing for each in (computing, loading, storing, waiting)),
+        issuing,
+        *operations,
+        not isinstance(nest.store, tirx.BufferStore),
+        *_registers(nest, body, units),
+        *_loops(nest, body),
+        *(each / working for each in (*missed, fetched, far, busy)),
+        flows[3][0].nbytes / working if streams else 0,
+        *(_mean_run(flows[n]) / _PAGE_BYTES for n in (1, 3)),
+        memory.held() / units.l2,
+        *_strides(nest, body, memory, units),
+        tasks / units.threads,
+        balance,
+        launching / cycles,
+        handed / working,
+        units.threads * balance,
+        *map(nest.extent_of, _GPU_KINDS),
+    ]
 
 
-def _fusion_features(
-    found: Sequence[Nest], walks: Sequence[Sequence[Walk]], timed: Sequence[tirx.Stmt]
-) -> list[float]:
-    """What tells placements apart: work done again, and data that falls out of each cache."""
-    arithmetic = loads = 0.0
-    traffic = np.zeros(len(_CAPACITIES))
-    for nest, own in zip(found, walks, strict=False):
-        extents = np.array([level.extent for level in nest.levels], float)
-        arithmetic += _instructions(nest) * nest.operations
-        loads += _instructions(nest) * len(find(nest.store, ir.TensorLoad))
-        traffic += [_traffic(own, extents, size) for size in _CAPACITIES]
-    buffers = (buffer for block in find(timed, s_tir.SBlock) for buffer in block.alloc_buffers)
-    working_set = sum(
-        math.prod(constant(extent) or 1 for extent in buffer.shape) * buffer.dtype.bits / 8
-        for buffer in buffers
-        if buffer.scope() == "global"
-    )
-    return [arithmetic, loads, arithmetic + loads, working_set, *traffic]
+def _overlapped(*cycles: float) -> float:
+    """Work for different units goes on at once, though never perfectly."""
+    return float(sum(each**3 for each in cycles) ** (1 / 3))
 
 
-def _instructions(nest: Nest) -> float:
-    return nest.iterations / nest.extent_of("vectorized")
+def _registers(nest: Nest, body: Body, units: _Units) -> list[float]:
+    """How the body fills the vectors and the registers."""
+    loads, vectors = body.loads, body.copies * body.registers
+    live = body.results * bool(body.summing) + loads.hoisted + min(loads.whole, loads.broadcast)
+    return [
+        body.lanes * body.itemsize / units.vector_bytes,
+        body.lanes * body.itemsize / units.vector_bytes / body.registers,
+        body.lanes.bit_count(),
+        body.results,
+        body.results / units.registers,
+        live / units.registers,
+        loads.hoisted / units.registers,
+        (loads.whole + loads.broadcast) / units.registers,
+        *(n / vectors for n in (loads.whole, loads.broadcast, loads.gathered, loads.unaligned)),
+        vectors * (1 + sum(nest.operations)),
+    ]
 
 
-def _balance(nest: Nest, target: Target) -> float:
-    """The share of the threads' time that goes into work."""
-    tasks = nest.extent_of("parallel")
-    return tasks / (math.ceil(tasks / target.threads) * target.threads)
+def _loops(nest: Nest, body: Body) -> list[float]:
+    """The loops round the body, and what they test."""
+    levels = nest.levels
+    tested = [n for n, level in enumerate(levels) if level.var in nest.guarded]
+    indices = [indices for _, indices in nest.accesses[:4]]
+    return [
+        *(body.extent(body.loops[-n:][:1]) * (len(body.loops) >= n) for n in (1, 2)),
+        body.extent(body.summing),
+        nest.extent_of("unrolled") / body.copies,
+        len(tested),
+        any(n in tested for n in body.vectorized),
+        any(n in tested for n in body.loops[-1:]),
+        sum(level.is_open for level in levels),
+        sum(level.hints for level in levels),
+        len(find([indices, [x.iter_values for x in nest.bindings[-1:]]], DIVISIONS)),
+    ]
 
 
-def _hashed(decisions: Sequence[Decision]) -> Array:
-    """Decisions in fixed slots, so that the model sees even those that leave no mark on a loop."""
-    slots = np.zeros(_DECISION_SLOTS)
-    for decision in decisions:
-        parts = decision.value if isinstance(decision.value, tuple) else (decision.value,)
-        for position, part in enumerate(parts if decision.choices > 1 else ()):
-            key = f"{decision.site}/{position}/{part if isinstance(part, str) else ''}"
-            amount = 1 if isinstance(part, str) else math.log2(1 + abs(part))
-            slots[zlib.crc32(key.encode()) % _DECISION_SLOTS] += amount
-    return slots
+def _strides(nest: Nest, body: Body, memory: Memory, units: _Units) -> list[float]:
+    """How the innermost loop moves through memory."""
+    streams = memory.streams[nest]
+    if not streams:
+        return [0.0] * 9
+    store, inner = streams[0], body.loops[-1:]
+    shared = [stream for stream in streams if not stream.private_from]
+    steps = [abs(stream.strides[n]) * stream.itemsize for stream in shared for n in inner]
+    depth = max(body.loops, default=-1) + 1
+    touched = [stream.footprints[depth] for stream in shared]
+    # Rows that lie a multiple of a page apart compete for the same few places in a cache.
+    gaps = (abs(n) * s.itemsize for s in shared for n in s.strides[max(depth - 1, 0) :] if n)
+    return [
+        body.stride(store),
+        body.is_aligned(store),
+        bool(store.private_from),
+        max(map(body.stride, streams[1:]), default=0),
+        max(steps, default=0) / _PAGE_BYTES,
+        sum(nbytes / max(run, LINE_BYTES) for nbytes, run in touched),
+        max((math.gcd(gap, _PAGE_BYTES) for gap in gaps), default=0) / _PAGE_BYTES,
+        memory.held(nest.levels[body.loops[-2]]) / units.l1 if len(body.loops) > 1 else 0,
+        sum(stream.footprints[0].nbytes for stream in streams if stream.private_from) / units.l1,
+    ]
+
+
+def _parallelism(nest: Nest) -> tuple[int, int]:
+    """The pieces that the threads share, and how many times a call starts them."""
+    kinds = [level.kind for level in nest.levels]
+    if "parallel" not in kinds:
+        return 1, 0
+    outside = nest.levels[: kinds.index("parallel")]
+    return nest.extent_of("parallel"), math.prod(level.extent for level in outside)
+
+
+def _mean_run(flows: Sequence[Footprint]) -> float:
+    """The bytes that are fetched from one place before moving on. Prefetchers like many."""
+    starts = sum(nbytes / run for nbytes, run in flows)
+    return sum(nbytes for nbytes, _ in flows) / starts if starts else 0.0

@@ -1,90 +1,93 @@
-"""Each store of a scheduled program, seen as a loop nest with the memory that it walks."""
+"""Each store of a scheduled program, seen as a loop nest."""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import numpy as np
 from tvm import ir, s_tir, tirx
 
-from metasched.ir.exprs import constant, evaluate, find
+from metasched.ir.exprs import constant, find, is_call
 from metasched.ir.open_sizes import extent_of
-from metasched_runtime.signature import Array
 
 _UNKNOWN_EXTENT = 8
-_MAX_WALKS = 12
+_PLAIN = tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Level:
-    """One loop of a nest."""
+    """One loop. The nests under it share the object."""
 
     var: ir.Var
     extent: int
     kind: str
     """`serial`, `parallel`, `vectorized`, `unrolled`, or the GPU index that it is bound to."""
+    is_open: bool
+    hints: int
+    """How many annotations it carries, such as a request to prefetch."""
 
 
-@dataclass(frozen=True)
-class Walk:
-    """How one access moves through memory."""
+class Operations(NamedTuple):
+    """What one iteration computes."""
 
-    itemsize: int
-    strides: Array
-    """For each loop, the elements moved by its first step."""
-    moves: Array
-    """For each loop, whether it moves the access at all."""
-    footprints: Array
-    """For each loop, the bytes touched by it and those inside; last, by one iteration."""
+    plain: int
+    """Sums, products, minima and maxima of floats."""
+    products: int
+    quotients: int
+    calls: int
+    choices: int
+    casts: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nest:
     levels: tuple[Level, ...]
     store: tirx.Stmt
     bindings: tuple[s_tir.SBlockRealize, ...]
     typical: Mapping[ir.Var, int]
+    is_conditional: bool = False
+    """Whether it lies under an `if`, and so may run less often than its loops say."""
 
-    @property
+    @cached_property
     def iterations(self) -> int:
         return math.prod(level.extent for level in self.levels)
 
-    @property
-    def operations(self) -> int:
-        """The arithmetic on floats in one iteration."""
-        kinds = tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tirx.Select, ir.Call
-        return sum("float" in str(node.ty) for node in find(self.store, kinds))
+    @cached_property
+    def operations(self) -> Operations:
+        nodes = find(self.store, (*_PLAIN, tirx.Div, tirx.Select, tirx.Cast, ir.Call))
+        kinds = [_kind(node) for node in nodes if not str(node.ty).startswith("int")]
+        counts = map(kinds.count, (tirx.Mul, tirx.Div, ir.Call, tirx.Select, tirx.Cast))
+        return Operations(sum(kind in _PLAIN for kind in kinds), *counts)
 
-    @property
-    def is_guarded(self) -> bool:
-        return any(constant(realize.predicate) != 1 for realize in self.bindings)
+    @cached_property
+    def accesses(self) -> list[tuple[ir.Var, Any]]:
+        """A buffer and its indices for the store, then for each load.
+
+        An intrinsic counts by the regions of its block.
+        """
+        store = self.store
+        if isinstance(store, tirx.BufferStore):
+            loads = find(store.value, ir.TensorLoad)
+            return [(store.buffer, store.indices), *((x.source, x.indices) for x in loads)]
+        regions = [r for b in self.bindings[-1:] for r in (*b.block.writes, *b.block.reads)]
+        return [(r.source, [span.min for span in r.region]) for r in regions]
+
+    @cached_property
+    def guarded(self) -> set[ir.Var]:
+        """The variables of the loops that a predicate tests."""
+        return set(find([realize.predicate for realize in self.bindings], ir.Var))
 
     def extent_of(self, kind: str) -> int:
         return math.prod(level.extent for level in self.levels if level.kind.startswith(kind))
 
-    def walks(self) -> list[Walk]:
-        """The store's, then each load's. An intrinsic counts by the regions of its block."""
-        extents = np.array([level.extent for level in self.levels], np.int64)
-        # Evaluate every index at the origin, one step along each loop, and each loop's far end.
-        steps = np.diag(np.minimum(extents - 1, 1))
-        points = np.vstack([np.zeros_like(extents), steps, np.diag(extents - 1)])
-        values: dict[ir.Var, Any] = dict(self.typical)
-        values |= {level.var: points[:, i] for i, level in enumerate(self.levels)}
-        for realize in self.bindings:
-            for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
-                values[axis.var] = evaluate(value, values)
-        return [_walk(*access, values, extents) for access in self._accesses()[:_MAX_WALKS]]
 
-    def _accesses(self) -> list[tuple[Any, Any]]:
-        store = self.store
-        if isinstance(store, tirx.BufferStore):
-            loads = [
-                x for x in find(store.value, ir.TensorLoad) if not x.source.same_as(store.buffer)
-            ]
-            return [(store.buffer, store.indices), *((x.source, x.indices) for x in loads)]
-        regions = [r for b in self.bindings[-1:] for r in (*b.block.writes, *b.block.reads)]
-        return [(r.source, [span.min for span in r.region]) for r in regions]
+def _kind(node: ir.Expr) -> type | None:
+    if is_call(node, "reinterpret"):
+        return None
+    if is_call(node, "if_then_else"):
+        return tirx.Select
+    return tirx.Add if is_call(node, "fabs") else type(node)
 
 
 def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
@@ -95,11 +98,10 @@ def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
         node: tirx.Stmt, levels: tuple[Level, ...], bindings: tuple[s_tir.SBlockRealize, ...]
     ) -> Iterator[Nest]:
         if isinstance(node, tirx.For):
-            bound = node.thread_binding
+            bound, fixed = node.thread_binding, constant(node.extent)
             kind = tirx.ForKind(node.kind).name.lower() if bound is None else str(bound.thread_tag)
-            level = Level(
-                node.loop_var, int(extent_of(node.extent, sizes) or _UNKNOWN_EXTENT), kind
-            )
+            extent = int(fixed or extent_of(node.extent, sizes) or _UNKNOWN_EXTENT)
+            level = Level(node.loop_var, extent, kind, fixed is None, len(node.annotations))
             yield from under(node.body, (*levels, level), bindings)
         elif isinstance(node, tirx.SeqStmt):
             for child in node.seq:
@@ -107,27 +109,8 @@ def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
         elif isinstance(node, s_tir.SBlockRealize):
             yield from under(node.block.body, levels, (*bindings, node))
         elif isinstance(node, tirx.IfThenElse) and find(node.then_case, s_tir.SBlockRealize):
-            yield from under(node.then_case, levels, bindings)
+            yield from (replace(x, is_conditional=True) for x in under(node.then_case, levels, bindings))
         else:
             yield Nest(levels, node, bindings, typical)
 
     return under(node, (), ())
-
-
-def _walk(buffer: ir.Var, indices: Any, values: dict[ir.Var, Any], extents: Array) -> Walk:
-    depth = len(extents)
-    shape = np.array([evaluate(size, values) or 1 for size in buffer.shape], np.int64)
-    at = np.zeros((len(shape), 1 + 2 * depth), np.int64)
-    for dim, index in enumerate(indices):
-        at[dim] = evaluate(index, values)
-    offsets = at[:, 1:] - at[:, :1]
-    step, reach = offsets[:, :depth], np.abs(offsets[:, depth:])
-    pitch = np.cumprod(np.append(shape[1:], 1)[::-1])[::-1][: len(shape)]
-    moves = (reach > 0).any(axis=0)
-
-    inward = np.s_[..., ::-1]
-    spans = np.minimum(1 + np.cumsum(reach[inward], axis=-1)[inward], shape[:, None])
-    visits = np.cumprod(np.where(moves, extents, 1.0)[inward])[inward]
-    elements = np.append(np.minimum(spans.prod(axis=0, dtype=float), visits), 1)
-    itemsize = max(1, buffer.dtype.bits // 8)
-    return Walk(itemsize, np.abs(pitch @ step), moves, elements * itemsize)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
+from metasched.driver.advice import advise
 from metasched.driver.export import TIMING_SECONDS, export
 from metasched.driver.picks import Provenance
 from metasched.driver.records import Records
@@ -75,7 +76,11 @@ def build(
     ):
         workloads = [task.workload for task in session.program.tasks]
         records = [Records.stored(store, each, session.target) for each in workloads]
-        exported = export(session, records, Path(output), timing_s=timing_s)
+        proposers = list(map(session.proposer, workloads))
+        unrecorded = [n for n, own in enumerate(records) if not own.best]
+        for n, advice in advise(session, store, proposers, unrecorded).items():
+            records[n] = replace(records[n], advice=advice)
+        exported = export(session, records, Path(output), timing_s=timing_s, proposers=proposers)
         traces = [kernel.candidate.trace for kernel in exported.kernels]
         return BuildResult(
             artifact=Path(output),

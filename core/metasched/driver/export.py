@@ -21,7 +21,7 @@ from metasched.link.folder import write
 from metasched.link.linker import Linked, link
 from metasched.measure.bench import Bench, time_limit
 from metasched.measure.measurer import Measurer
-from metasched.search.proposer import draw_defaults
+from metasched.search.proposer import Proposer, draw_defaults
 from metasched_runtime.artifact import Artifact
 from metasched_runtime.signature import Signature
 
@@ -54,13 +54,15 @@ def export(
     output: Path | None,
     measurer: Measurer | None = None,
     timing_s: float = TIMING_SECONDS,
+    proposers: Sequence[Proposer] = (),
 ) -> Exported:
     """`records` has each task's. A kernel that is suspected of a failure gives way to the next.
 
-    With no `output`, it does only what it takes to know the latency.
+    With no `output`, it does only what it takes to know the latency. `proposers` may have the
+    tasks' defaults at hand.
     """
     tasks, warnings = session.program.tasks, list[str]()
-    proposers = [session.proposer(task.workload) for task in tasks]
+    proposers = proposers or [session.proposer(task.workload) for task in tasks]
     draw_defaults([p for p, own in zip(proposers, records, strict=True) if not own.best])
     options = [picks(p, own, warnings) for p, own in zip(proposers, records, strict=True)]
     kernels = [next(option) for option in options]

@@ -14,7 +14,7 @@ from metasched.search.proposer import Proposer
 from metasched.store.store import Store
 from metasched.workers.deadline import Deadline
 
-Provenance = Literal["records", "defaults", "untuned"]
+Provenance = Literal["records", "model", "defaults", "untuned"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ def picks(proposer: Proposer, records: Records, warnings: list[str]) -> Iterator
             yield Pick("records", candidate, record.latency)
         else:
             warnings.append(f"passed over a record of {workload.name}: {FOREIGN.detail}.")
+    if records.advice:
+        yield Pick("model", records.advice)
     tried = set()
     for fallback in itertools.count():
         default = proposer.attempt([Recipe(fallback=fallback)], Deadline())[0]

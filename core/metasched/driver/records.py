@@ -32,6 +32,8 @@ class Records:
     """Every trial, losers and failures included. It is seldom needed, and slow to read."""
     study: Study | None = None
     """Of the search that has just found them, which remembers what the export learns."""
+    advice: Candidate | None = None
+    """Where there is no record: a cost model's choice that has beaten the default."""
 
     @classmethod
     def stored(cls, store: Store, workload: Workload, target: Target) -> "Records":

@@ -6,7 +6,7 @@ import random
 import time as clock
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -23,9 +23,10 @@ from metasched.language.trace import Trace, warnings_of
 from metasched.language.trial import Failure
 from metasched.link.folder import require_writable
 from metasched.measure.cluster import Cluster, ClusterAddress
-from metasched.measure.measurer import Measurer
+from metasched.measure.measurer import LocalMeasurer, Measurer
+from metasched.measure.peak import Peak
 from metasched.measure.replay import ReplayMeasurer
-from metasched.search.loop import Budget, Search, TaskSearch
+from metasched.search.loop import Budget, Search, Stop, TaskSearch
 from metasched.search.proposer import Proposer
 from metasched.search.strategy import SearchState
 from metasched.search.warm import WarmStart
@@ -90,6 +91,9 @@ class TuneResult:
     """With a cluster: how many programs each of its workers measured."""
     fallbacks: list[FallbackNode] = field(default_factory=list)
     """The nodes that run in the model's framework. The latency leaves them out."""
+    stopped: Stop = "time"
+    """Why the search ended: its `time` or its `trials` were spent, it is near the processor's
+    `peak`, it has `converged`, the space is `exhausted`, or every candidate `failed`."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -109,7 +113,7 @@ def tune(
     db: PathLike | None = None,
     seed: int = 0,
     strategy: str = "evolution",
-    cost_model: str = "xgboost",
+    cost_model: str | None = None,
     measurer: str = "local",
     cluster: str | None = None,
     allow_unencrypted: bool = False,
@@ -123,7 +127,8 @@ def tune(
 
     `time` bounds the whole call, in seconds from `started` (on `time.monotonic`'s clock; by default
     now). `trials` is the total for this workload, target and space, earlier runs included. With
-    neither, the search stops when it stops improving. `wide` turns priors, defaults and the warm
+    neither, the search stops when it stops improving. The default `cost_model` is one that is
+    trained for the target, or else `xgboost`. `wide` turns priors, defaults and the warm
     start off. `replay` is a store of timings to reuse, which gains those that it lacks. `cluster`
     is the address of one to measure on, which off loopback needs TLS or else `allow_unencrypted`.
     """
@@ -138,7 +143,7 @@ def tune(
         session = stack.enter_context(open_session(workload, settings, cluster=address))
         registry = session.registry
         make_strategy = registry.get("strategy", strategy)
-        model = registry.get("cost model", cost_model)()
+        model = session.cost_model(cost_model)
         device: Measurer | None = session.cluster
         if device is None:
             device = registry.get("measurer", measurer)(session.bench)
@@ -165,12 +170,13 @@ def tune(
 
         finalizer = Finalizer(session, device, time)
         watch = _Watch(session.program, finalizer, deadline, started, time, on_progress)
-        search = Search(tasks, device, Budget(deadline, trials, patience), watch)
+        peak = Peak(session.bench) if trials is None and type(device) is LocalMeasurer else None
+        search = Search(tasks, device, Budget(deadline, trials, patience, peak), watch)
         with deadline.on_interrupt(), watch.neighbours.watched():
             watch(search)
-            search.run()
+            stopped = search.run()
             exported, untuned_latency = finalizer.finalize(search, folder)
-    result = _result(session, search, exported, untuned_latency, watch, folder)
+    result = replace(_result(session, search, exported, untuned_latency, watch, folder), stopped=stopped)
     if deadline.interrupted:
         raise Interrupted(result)
     return result

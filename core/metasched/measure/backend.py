@@ -69,6 +69,10 @@ class Backend(ABC):
         """
         return None
 
+    def peak_program(self, target: Target) -> Workload | None:
+        """One that is scheduled already, and multiplies and adds as fast as the target can."""
+        return None
+
     def cores(self) -> int:
         """Asked of the host's back end: how many cores this process may use."""
         return len(self.units())

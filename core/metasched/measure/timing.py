@@ -20,7 +20,7 @@ _MAX_CALLS = 20_000
 _CLEAR_LOSS = 0.3
 """By this much after one sample, by half as much after two, and so on."""
 _HOPELESS_LOSS = 2.5
-_DRIFT = 1.03
+_DRIFT, _SPED_UP = 1.03, 1.06
 _CLEAR_WIN = 0.9
 _TURNS = 3
 
@@ -70,6 +70,8 @@ class DriftReference:
         self._slowdown = 1.0
         """How much longer than that it took, the last time."""
         self._last_used = 0.0
+        self._scale = 1.0
+        """How much slower the host was when the first kernels were timed, if it has sped up."""
 
     def warm_up(self) -> None:
         """For some milliseconds after other work, such as compiling, any kernel is slow."""
@@ -77,7 +79,9 @@ class DriftReference:
             self._check()
 
     def correct(self, timer: Timer, latency: float) -> float:
-        """`latency`, just measured with `timer`, as it would have been on a quiet host."""
+        """`latency`, just measured with `timer`, on the scale of the timings before it."""
+        if self._record < _SLOW_SECONDS and latency < _CLEAR_WIN * self._record:
+            self._check()  # It may be the host that has become faster.
         if latency < _CLEAR_WIN * self._record:
             # Only a real timing sets the scale. Lucky estimates would ratchet it down.
             self._timer, self._record, self._slowdown = timer, latency, 1.0
@@ -89,12 +93,14 @@ class DriftReference:
         else:
             latency /= self._slowdown
         self._last_used = time.monotonic()
-        return latency
+        return latency * self._scale
 
     def _check(self) -> None:
         assert self._timer is not None
         record = self._record
         now = quick_latency(self._timer, record, _HOPELESS_LOSS * record, enough=_DRIFT * record)
+        if now < record / _SPED_UP:
+            self._scale *= record / now
         self._record = min(record, now)
         self._slowdown = now / self._record
 

@@ -15,10 +15,6 @@ from metasched.language.trial import Candidate
 
 _FAMILY_DEPTH = 2
 _TRUNKS = 3
-_CURIOSITY = 0.2
-"""What a new first decision adds to a score. Trees cannot tell the worth of what they never saw."""
-_FADING = 0.6
-"""From one decision to the next."""
 
 Branch = tuple[str, tuple[Value, ...]]
 """A block, and the values of its first so many decisions."""
@@ -36,6 +32,14 @@ def by_block(candidate: Candidate) -> dict[str, list[Decision]]:
 def nearest_moves(decisions: Iterable[Decision], most: int) -> list[tuple[str, int]]:
     """A site and a `Recipe.step` for each of the `most` likeliest neighbours of each decision."""
     return [(d.site, step) for d in decisions for step in range(min(d.choices - 1, most))]
+
+
+def likeliest_moves(decisions: Iterable[Decision], count: int) -> list[tuple[str, int]]:
+    """`count` of the `nearest_moves`. An early site, or one with many choices, gets more of them."""
+    free = [decision for decision in decisions if decision.choices > 1]
+    claims = {d.site: d.choices.bit_length() / math.sqrt(2 + n) for n, d in enumerate(free)}
+    moves = nearest_moves(free, count)
+    return sorted(moves, key=lambda move: (1 + move[1]) ** 2 / claims[move[0]])[:count]
 
 
 def one_of_each_family(candidates: Iterable[Candidate]) -> list[Candidate]:
@@ -60,25 +64,6 @@ def across_trunks(ranked: Sequence[Candidate]) -> list[Candidate]:
     leaders = {trunk(candidate): candidate for candidate in reversed(ranked)}
     first = [candidate for candidate in ranked if leaders[trunk(candidate)] is candidate][:_TRUNKS]
     return first + [candidate for candidate in ranked if candidate not in first]
-
-
-class Curiosity:
-    """A bonus for a candidate's branches, which shrinks as each is measured."""
-
-    def __init__(self) -> None:
-        self._visits: Counter[Branch] = Counter()
-        self._counted: set[str] = set()
-
-    def visit(self, candidate: Candidate) -> None:
-        if candidate.fingerprint not in self._counted:
-            self._counted.add(candidate.fingerprint)
-            self._visits.update(_branches(candidate))
-
-    def bonus(self, candidate: Candidate) -> float:
-        return sum(
-            _CURIOSITY * _FADING ** (len(branch[1]) - 1) / math.sqrt(1 + self._visits[branch])
-            for branch in _branches(candidate)
-        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,15 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from metasched.ir.program import Task
 from metasched.language.sampler import Recipe
 from metasched.language.trial import Candidate, Failure, Trial
 from metasched.measure.cluster import Cluster
 from metasched.measure.measurer import Measurer, Request
+from metasched.measure.peak import Peak
 from metasched.search.sharing import estimated_cost, promise
 from metasched.search.strategy import SearchState, Strategy
-from metasched.search.warm import WarmStart
+from metasched.search.warm import RELATIVES, WarmStart
 from metasched.store.store import Study
 from metasched.workers.deadline import Deadline
 
@@ -20,6 +22,9 @@ HOPELESS_AFTER = 8
 """A task is given up when this many trials of a run have failed and none has ever succeeded."""
 _TURN = 16
 """The candidates usually proposed at once, so that a large cluster is shared out and fed early."""
+
+Stop = Literal["time", "trials", "peak", "converged", "exhausted", "failed"]
+"""Why a search ended."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Budget:
     """For all tasks together, those of earlier runs included."""
     patience: float | None = math.inf
     """A task rests after this many trials without a gain. With None, when its strategy says so."""
+    peak: Peak | None = None
+    """If given, a task rests too once it is near this."""
 
 
 class TaskSearch:
@@ -60,11 +67,16 @@ class TaskSearch:
     def is_hopeless(self) -> bool:
         return self.best == math.inf and len(self.new_trials) >= HOPELESS_AFTER
 
-    def is_open(self, patience: float | None) -> bool:
-        """Whether it should get more trials."""
-        if self.is_exhausted or self.is_hopeless:
-            return False
-        return not self._strategy.has_converged if patience is None else self.state.stale < patience
+    def why_closed(self, budget: Budget) -> Stop | None:
+        """None if it should get more trials."""
+        state, patience = self.state, budget.patience
+        if self.is_hopeless or self.is_exhausted:
+            return "failed" if self.best == math.inf else "exhausted"
+        if budget.peak and state.least_flops < math.inf:  # A rewrite may need fewer than the best.
+            if budget.peak.is_reached(min(state.least_flops, state.workload.flops) / self.best):
+                return "peak"
+        is_over = self._strategy.has_converged if patience is None else state.stale >= patience
+        return "converged" if is_over else None
 
     def default(self, deadline: Deadline) -> list[Candidate]:
         """The program that takes every default, unless it has been measured."""
@@ -73,7 +85,7 @@ class TaskSearch:
     def propose(self, count: int) -> list[Candidate]:
         # Not before its first turn, so that a task learns from those of its own program too.
         warm, self._warm = self._warm, None
-        seeds = warm.seeds(self.study, self.state, count) if warm else []
+        seeds = warm.seeds(self.study.relatives(RELATIVES), self.state, count) if warm else []
         candidates = seeds or self._strategy.propose(count)
         self.is_exhausted = not candidates and not self.state.proposer.is_failing
         return candidates
@@ -115,7 +127,7 @@ class Search:
     def reused(self) -> int:
         return sum(search.reused for search in self.tasks)
 
-    def run(self) -> None:
+    def run(self) -> Stop:
         # An operator's default is measured however short the time. A model's tasks take their
         # turns by size, and those that the time does not reach keep their defaults unmeasured.
         deadline = self._budget.deadline
@@ -138,11 +150,13 @@ class Search:
                 if wanted > turn and turn != large:  # After a large one, outcomes are waiting.
                     continue
             elif not self._in_flight:
-                return
+                costliest = max(self.tasks, key=lambda search: search.task.weight * search.best)
+                return "trials" if wanted <= 0 else costliest.why_closed(self._budget) or "converged"
             if self._in_flight:
                 self._collect(deadline)
         if self._in_flight:
             self._collect(deadline)  # What is finished is kept, and the devices drop the rest.
+        return "time"
 
     def _room(self) -> float:
         """How many more trials the budget allows."""
@@ -151,7 +165,7 @@ class Search:
 
     def _most_promising(self) -> TaskSearch | None:
         states = [search.state for search in self.tasks]
-        tasks = [search for search in self.tasks if search.is_open(self._budget.patience)]
+        tasks = [search for search in self.tasks if not search.why_closed(self._budget)]
         return max(tasks, key=lambda search: search.promise(states), default=None)
 
     def _submit(self, search: TaskSearch, candidates: Sequence[Candidate]) -> None:

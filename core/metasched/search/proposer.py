@@ -104,7 +104,7 @@ class Drawn(NamedTuple):
 def draw(space: Space, workload: Workload, target: Target, recipe: Recipe) -> Drawn:
     sch = space.run(workload, target, recipe)
     trace, func = sch.trace(), sch.func
-    features = extract(workload, func, trace.decisions, target)
+    features = extract(workload, func, target)
     candidate = Candidate.of(trace, fingerprint(func), features)
     distributions = {decision.site: drawn_from for decision, drawn_from in sch.journal().sites}
     are_plain = all(type(each) in (Choice, Tiling) for each in distributions.values())

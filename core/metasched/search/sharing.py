@@ -8,6 +8,7 @@ from metasched.search.strategy import SearchState
 
 _ALWAYS_OPEN = 0.1
 """The share of its time that even the most efficient task might still lose."""
+_LEAST_OUTLOOK = 1e-3
 _FRESH = 8
 """The trials after which a task that has not gained is half as promising."""
 
@@ -19,7 +20,7 @@ def promise(
 
     What it can lose at all is its distance from the best rates of arithmetic and of memory traffic
     that any task has shown. How likely a trial is to find that falls as trials fail to, and
-    those `under_way` count as if they had.
+    those `under_way` count as if they had. The strategy's own outlook has an equal say.
     """
     if state.best == math.inf:
         return 0.0 if under_way else math.inf
@@ -29,7 +30,10 @@ def promise(
     floor = max(workload.flops / flops if flops else 0, workload.nbytes / traffic)
     room = state.best - (1 - _ALWAYS_OPEN) * floor
     stale, trials = state.stale + under_way, len(state.trials) + under_way
-    return task.priority * task.weight * room / (_FRESH + stale + trials / 2)
+    saving = room / (_FRESH + stale + trials / 2)
+    if state.outlook is not None:
+        saving = math.sqrt(saving * state.best * max(state.outlook, _LEAST_OUTLOOK))
+    return task.priority * task.weight * saving
 
 
 def estimated_cost(task: Task) -> float:

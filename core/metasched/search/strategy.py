@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from metasched.cost.features import sure_flops
 from metasched.cost.model import CostModel
 from metasched.ir.workload import Workload
 from metasched.language.distributions import Value
@@ -42,6 +43,10 @@ class SearchState:
     """How many trials of similar workloads the model has learnt from."""
     is_hurried: bool = False
     """Whether a cluster stands idle, so that a candidate now beats a better one later."""
+    outlook: float | None = None
+    """The share of speed that the next trial is expected to gain, where the strategy can tell."""
+    least_flops: float = math.inf
+    """The fewest operations in multiply-adds of any program that the strategy has drawn."""
     _milestone: float = math.inf
 
     @property
@@ -75,7 +80,9 @@ class SearchState:
 
     def draw(self, recipes: Sequence[Recipe]) -> list[Candidate | None]:
         """Run the space once for each recipe. None stands for a sample that was refused."""
-        return self.proposer.propose(recipes, self.deadline)
+        drawn = self.proposer.propose(recipes, self.deadline)
+        self.least_flops = min([self.least_flops, *(sure_flops(x.features) for x in drawn if x)])
+        return drawn
 
     def random_recipe(self, explore: float = 1.0) -> Recipe:
         """A recipe with a fresh seed, for drawing a new candidate."""
@@ -102,6 +109,12 @@ class SearchState:
         if head:
             pinned |= {site: value for site, value in self._kept(head).items() if site in early}
         return dataclasses.replace(self._variant(tail, () if head else early), pinned=pinned)
+
+    def blend(self, one: Candidate, other: Candidate) -> Recipe:
+        """What each has changed from the defaults. Where both have, the value is either's."""
+        own, others = self._kept(one), self._kept(other)
+        taken = {s: x for s, x in others.items() if s not in own or self.rng.random() < 0.5}
+        return dataclasses.replace(self._variant(one, ()), pinned=own | taken)
 
     def _variant(self, parent: Candidate, sites: Iterable[str]) -> Recipe:
         seed = self.rng.getrandbits(32)

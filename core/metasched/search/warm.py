@@ -1,6 +1,6 @@
 """The warm start: what the store knows of similar workloads seeds a search and trains its model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from metasched.ir.workload import Workload
 from metasched.language.sampler import Recipe
@@ -10,6 +10,7 @@ from metasched.store.store import Study
 
 _SEEDS = (4, 2, 1)
 """How many winners come from each relative, the nearest first."""
+RELATIVES = len(_SEEDS)
 _LESSONS = 256
 
 
@@ -18,10 +19,10 @@ class WarmStart:
         self._taught = {workload.key for workload in own}
         """The workloads whose trials the one model of all tasks has seen already."""
 
-    def seeds(self, study: Study, state: SearchState, count: int) -> list[Candidate]:
+    def seeds(self, relatives: Sequence[Study], state: SearchState, count: int) -> list[Candidate]:
         """The relatives' winning decisions, made again here. Only measuring tells their worth."""
         recipes = []
-        for relative, seeds in zip(study.relatives(len(_SEEDS)), _SEEDS, strict=False):
+        for relative, seeds in zip(relatives, _SEEDS, strict=False):
             winners = [trial.candidate for trial in relative.contenders(seeds)]
             recipes += [Recipe(pinned=winner.departures()) for winner in winners if winner]
             workload = relative.workload()

@@ -20,7 +20,8 @@ _CANDIDATE = "fingerprint, trace, features"
 _CODE = "coalesce(detail, trace)"
 """Equal for timed trials that are known to compile to the same."""
 _RECENT_RELATIVES = 1000
-_FIRST_FEATURES, _ADDED_FEATURES = 139, 10
+_OLDER_FEATURES, _FEATURES = (139, 149), 653
+"""The lengths that vectors had, and the one that they have."""
 
 
 class Store(Database):
@@ -51,6 +52,21 @@ class Store(Database):
             "SELECT id FROM studies WHERE workload = ? AND target = ?", (workload.key, target.key)
         )
         return [Study(self, study) for (study,) in rows]
+
+    def relatives(self, workload: Workload, target: Target, limit: int) -> list["Study"]:
+        """The studies of its family that have a good record, the nearest first."""
+        return self._of_family(*kinship.classify(workload), target.key)[:limit]
+
+    def _of_family(self, family: str, extents: Sequence[int], target_key: str) -> list["Study"]:
+        rows = self.execute(
+            "SELECT id, extents FROM studies WHERE family = ? AND target = ? AND EXISTS "
+            "(SELECT 1 FROM trials WHERE study = studies.id AND standing IS NOT NULL) "
+            "ORDER BY used DESC LIMIT ?",
+            (family, target_key, _RECENT_RELATIVES),
+        )
+        with self.decoding():
+            rows.sort(key=lambda row: kinship.distance(json.loads(row[1]), extents))
+        return [Study(self, row[0]) for row in rows]
 
     def best(self, workload: Workload, target: Target, limit: int = 1) -> list[Trial]:
         """The fastest records for this workload and target, from any space."""
@@ -97,8 +113,8 @@ class Store(Database):
                 raise ValueError("a timed trial lacks its program")
             decisions = untrusted.decisions_in(trace)
             vector = np.frombuffer(features, "<f4")
-            if vector.size == _FIRST_FEATURES:  # A cost model needs all of one length.
-                vector = np.pad(vector, (0, _ADDED_FEATURES))
+            if vector.size in _OLDER_FEATURES:  # A cost model needs all of one length.
+                vector = np.pad(vector, (0, _FEATURES - vector.size))
             return Trial(Candidate(fingerprint, trace, decisions, vector), result, _code(*outcome))
 
 
@@ -123,16 +139,11 @@ class Study:
 
     def relatives(self, limit: int) -> list["Study"]:
         """Other studies of its family and target that have a good record, the nearest first."""
-        rows = self.store.execute(
-            "SELECT other.id, other.extents, own.extents FROM studies own JOIN studies other "
-            "USING (family, target) WHERE own.id = ? AND other.id != own.id AND EXISTS "
-            "(SELECT 1 FROM trials WHERE study = other.id AND standing IS NOT NULL) "
-            "ORDER BY other.used DESC LIMIT ?",
-            (self.id, _RECENT_RELATIVES),
-        )
+        query = "SELECT family, extents, target FROM studies WHERE id = ?"
+        [(family, extents, target)] = self.store.execute(query, (self.id,))
         with self.store.decoding():
-            rows.sort(key=lambda row: kinship.distance(*map(json.loads, row[1:])))
-        return [Study(self.store, row[0]) for row in rows[:limit]]
+            nearest = self.store._of_family(family, json.loads(extents), target)
+        return [study for study in nearest if study.id != self.id][:limit]
 
     def trials(self, limit: int | None = None) -> list[Trial]:
         """In the order in which they were made."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from metasched import Workload
 from metasched.backends import Backend, Compiled, Entry, Executable, Signature, Staged
 from metasched.rules import CpuTarget, Target
 from metasched.runtime import LIBRARY, PLAN, CpuExecutable, host, open_linked
@@ -12,6 +13,7 @@ from . import codegen, linker, targets
 from .entries import object_name, objects
 from .for_c import files_for_c
 from .lowering import lower
+from .peak import peak_program
 
 
 class CpuBackend(Backend):
@@ -32,6 +34,9 @@ class CpuBackend(Backend):
 
     def check_target(self, target: Target) -> Target:
         return self.target(None, target.threads)
+
+    def peak_program(self, target: Target) -> Workload:
+        return peak_program(_cpu(target))
 
     def cores(self) -> int:
         return host.parallelism()
