@@ -8,9 +8,9 @@ from metasched_report.ablation import retime
 
 
 def race(
-    workload: str, constants: Sequence[str], results: Sequence[metasched.TuneResult]
+    workload: str, constants: Sequence[str], traces: Sequence["metasched.Trace"]
 ) -> list[float]:
     with open_session(workload, {"constants": constants}) as session:
-        latencies = retime(session, [result.traces[0] for result in results], len(results) / 2)
+        latencies = retime(session, traces, len(traces) / 2)
     assert all(isinstance(latency, float) for latency in latencies), latencies
     return latencies

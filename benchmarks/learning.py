@@ -48,7 +48,7 @@ def compare(name: str, seeds: int, folder: Path) -> list[float]:
         )
         for strategy, seed in itertools.product(STRATEGIES, range(seeds))
     ]
-    latencies = finals.race(workload, constants, results)
+    latencies = finals.race(workload, constants, [result.traces[0] for result in results])
     starts = range(0, len(latencies), seeds)
     return [statistics.geometric_mean(latencies[start : start + seeds]) for start in starts]
 

@@ -1,4 +1,4 @@
-"""Give metasched a tenth of the time that TVM's MetaSchedule takes, and race their winners.
+"""Give metasched a fortieth of the time that TVM's MetaSchedule takes, and race their winners.
 
 pip install '.[bench]' && python benchmarks/versus_stock.py --plot versus-stock.svg
 """
@@ -25,6 +25,7 @@ import tvm_ffi
 
 import metasched
 import timing
+import unseen_operators
 from metasched.backends import Executable, Signature, stage
 
 CASES = {
@@ -35,7 +36,11 @@ CASES = {
     "SFM": ("paper:SFM", ()),
     "matmul-1024": ("matmul:m=1024,n=1024,k=1024", ()),
 }
-STOCK_TRIALS, SHARE, SEEDS = 256, 0.1, 3
+UNSEEN = {
+    name: (f"{unseen_operators.__file__}:{name}", unseen_operators.CONSTANTS.get(name, ()))
+    for name in unseen_operators.KIN
+}
+STOCK_TRIALS, SEEDS = 256, 3
 GOALS = "goals: ratio 0.97 or more; 5 trials/s under 1 ms; reported / fresh from 0.9 to 1.1"
 
 
@@ -128,14 +133,17 @@ def latency_of(folder: Path, constants: dict[str, np.ndarray]) -> float:
     return timing.interleave([partial(kernel, *map(random_input, kernel.inputs), out=out)], 1)[0]
 
 
-def compare(name: str, folder: Path, scratch: Path) -> list[Run]:
+def compare(name: str, folder: Path, scratch: Path, share: float) -> list[Run]:
     """Stock's run, and then ours."""
+    import trained
     from metasched import testing
 
-    workload = testing.workload(*CASES[name])
+    workload = testing.workload(*(CASES | UNSEEN)[name])
+    if name in UNSEEN:
+        trained.use_model_without(unseen_operators.KIN[name], scratch)
     stock, stock_kernel = tune_stock(workload, folder / "stock")
     folders = [scratch / f"{name}-{seed}" for seed in range(SEEDS)]
-    ours = [tune_ours(workload, path, SHARE * stock.wall, n) for n, path in enumerate(folders)]
+    ours = [tune_ours(workload, path, share * stock.wall, n) for n, path in enumerate(folders)]
     kernels = [metasched.load(path, random_constants(workload)) for path in folders]
     inputs = list(map(random_input, kernels[0].inputs))
     out = metasched.empty(kernels[0].outputs[0].shape)
@@ -185,10 +193,11 @@ def plot(results: dict[str, list[Run]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(CASES)}")
+    parser.add_argument("--share", type=float, default=1 / 40, help="of its time, to give ours")
     parser.add_argument("--keep", type=Path, help="keep results here, and reuse those it holds")
     parser.add_argument("--plot", type=Path, help="draw best latency against wall time here")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
+    if unknown := set(args.cases) - set(CASES | UNSEEN):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
 
     print("| | stock (s) | (us) | metasched (s) | (us) | ratio | trials/s | reported / fresh |")
@@ -198,7 +207,7 @@ def main() -> None:
         for name in args.cases or CASES:
             kept = (args.keep or Path(scratch)) / name / "runs.json"
             if not kept.exists():
-                runs = compare(name, kept.parent, Path(scratch))
+                runs = compare(name, kept.parent, Path(scratch), args.share)
                 kept.write_text(json.dumps(list(map(asdict, runs))))
             results[name] = [Run(**run) for run in json.loads(kept.read_text())]
             print(table_line(name, *results[name]), flush=True)

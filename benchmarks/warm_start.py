@@ -30,7 +30,8 @@ def compare(tuned: str, neighbour: str, constants: tuple[str, ...], folder: Path
             metasched.tune(neighbour, trials=full.trials // 3, db=folder / store, **options)
             for store in (f"cold{seed}.db", f"warm{seed}.db")
         ]
-        best, cold, warm = finals.race(neighbour, constants, [full, *thirds])
+        winners = [result.traces[0] for result in (full, *thirds)]
+        best, cold, warm = finals.race(neighbour, constants, winners)
         rows.append((full.trials, cold / best - 1, warm / best - 1))
     return [statistics.median(column) for column in zip(*rows, strict=True)]
 

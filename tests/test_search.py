@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -12,9 +13,11 @@ import metasched
 from metasched import testing
 from metasched.cost.boosted import BoostedTrees
 from metasched.language.sampler import Decision
+from metasched.measure.peak import Peak
 from metasched.measure.timing import DriftReference, calls_for, quick_latency
 from metasched.rules import Choice, Rule, Space
-from metasched.search.lineage import Curiosity, one_of_each_family
+from metasched.search.beliefs import forecast
+from metasched.search.lineage import one_of_each_family
 from metasched.search.proposer import draw
 from metasched.searching import Bench, Candidate, Recipe, Trial
 
@@ -217,16 +220,73 @@ def test_lucky_timings_do_not_ratchet_the_scale_down():
     assert min(reference.correct(noisy, noisy(1)) for _ in range(2000)) > 0.75e-3
 
 
-def test_curiosity_is_greatest_for_a_new_early_decision():
-    def candidate(*values):
-        decisions = [Decision(f"b0/rule/site{n}", v, False, 4) for n, v in enumerate(values)]
-        return Candidate(str(values), b"", tuple(decisions))
+def test_a_host_that_speeds_up_does_not_make_a_winner():
+    slowdown = 2
 
-    known, late, early = candidate(0, 0, 0), candidate(0, 0, 1), candidate(1, 0, 0)
-    curiosity = Curiosity()
-    curiosity.visit(known)
-    assert curiosity.bonus(known) < curiosity.bonus(late) < curiosity.bonus(early)
+    def kernel(latency):
+        return lambda calls: calls * latency * slowdown
+
+    reference = DriftReference()
+    first = reference.correct(kernel(1e-3), 2e-3)
+    slowdown = 1
+    assert reference.correct(kernel(1.2e-3), 1.2e-3) == pytest.approx(1.2 * first)
+    assert reference.correct(kernel(0.5e-3), 0.5e-3) == pytest.approx(0.5 * first)
+
+
+def deciding(*values):
+    decisions = [Decision(f"b0/rule/site{n}", v, False, 4) for n, v in enumerate(values)]
+    return Candidate(str(values), b"", tuple(decisions))
+
+
+def alike(candidates):
+    return np.ones(len(candidates))
+
+
+def test_a_family_shares_its_first_decisions():
+    known, late, early = deciding(0, 0, 0), deciding(0, 0, 1), deciding(1, 0, 0)
     assert one_of_each_family([late, known, early]) == [late, early]
+
+
+def test_a_program_unlike_those_measured_has_the_better_chance():
+    trials = [Trial(deciding("a", "a", n), 1.0) for n in range(8)]
+    near, far = forecast(alike, trials, [deciding("a", "a", 9), deciding("b", "b", 9)]).gains
+    assert far > 1.5 * near > 0
+
+
+def test_a_pick_lowers_the_worth_of_its_like():
+    candidates = [deciding("b", "b", 1), deciding("b", "b", 2), deciding("c", "c", 30)]
+    before = forecast(alike, [Trial(deciding("a", "a", 1), 1.0)], candidates)
+    _, twin, other = before.once_measured(0).gains / before.gains
+    assert twin < other <= 1
+
+
+def test_one_lucky_timing_does_not_set_the_bar():
+    trials = [Trial(deciding("a", n), 0.95 if n == 20 else 1.0) for n in range(20, 30)]
+    assert forecast(alike, trials, [deciding("a", 31)]).bar < 0.98
+
+
+def test_a_search_says_why_it_stopped(tune):
+    assert tune("a", trials=3).stopped == "trials"
+    assert tune("b", Dials(count=1, positions=3)).stopped == "exhausted"
+
+
+@pytest.mark.parametrize(("peak", "is_reached"), [(1.05e12, True), (1.2e12, False)])
+def test_the_peak_is_the_best_of_several_timings(monkeypatch, peak, is_reached):
+    monkeypatch.setattr("metasched.measure.peak._APART_SECONDS", 0)
+    rates = iter([0.7e12, peak, 0.9e12])
+    monkeypatch.setattr(Peak, "_time", lambda _: next(rates))
+    found = Peak(types.SimpleNamespace(builder=types.SimpleNamespace(target=testing.processor())))
+    assert [found.is_reached(1e12) for _ in range(4)] == [False, False, is_reached, is_reached]
+
+
+@pytest.mark.slow
+def test_a_product_at_the_peak_ends_its_search_unless_trials_are_asked_for(monkeypatch):
+    rates = []
+    monkeypatch.setattr(Peak, "is_reached", lambda peak, _: rates.append(peak._time()) or True)
+    result = metasched.tune("matmul:m=32,n=64,k=32", time=60)
+    assert (result.stopped, result.trials) == ("peak", 5)
+    assert 1e9 < rates[0] < math.inf
+    assert metasched.tune("matmul:m=32,n=64,k=32", trials=12).stopped == "trials"
 
 
 def test_repeats_are_capped_for_a_kernel_of_nanoseconds():

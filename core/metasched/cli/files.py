@@ -18,9 +18,9 @@ def require_place(path: Path) -> None:
         _refuse_database(path)
 
 
-def write_result(path: Path, text: str) -> None:
-    """Write the whole text to `path`, or nothing. It refuses to overwrite a store."""
-    content = text.encode(errors="backslashreplace")
+def write_result(path: Path, text: str | bytes) -> None:
+    """Write the whole text, or bytes, to `path`, or nothing. It never overwrites a store."""
+    content = text.encode(errors="backslashreplace") if isinstance(text, str) else text
     with _explained(path):
         _refuse_database(path)
         if path.exists() and not path.is_file():  # A pipe, or /dev/stdout.

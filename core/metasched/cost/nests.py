@@ -1,17 +1,18 @@
 """Each store of a scheduled program, seen as a loop nest."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from tvm import ir, s_tir, tirx
 
-from metasched.ir.exprs import constant, find, is_call
-from metasched.ir.open_sizes import extent_of
+from metasched.ir.exprs import constant, evaluate, find, is_call
 
 _UNKNOWN_EXTENT = 8
+_PLACES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 _PLAIN = tirx.Add, tirx.Sub, tirx.Mul, tirx.Min, tirx.Max
 
 
@@ -78,6 +79,15 @@ class Nest:
         """The variables of the loops that a predicate tests."""
         return set(find([realize.predicate for realize in self.bindings], ir.Var))
 
+    def values(self, counters: Iterable[Any]) -> dict[ir.Var, Any]:
+        """Of all its variables, where its loops stand at `counters`, which may be arrays."""
+        values: dict[ir.Var, Any] = dict(self.typical)
+        values.update(zip((level.var for level in self.levels), counters, strict=True))
+        for realize in self.bindings:
+            for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
+                values[axis.var] = evaluate(value, values)
+        return values
+
     def extent_of(self, kind: str) -> int:
         return math.prod(level.extent for level in self.levels if level.kind.startswith(kind))
 
@@ -90,9 +100,15 @@ def _kind(node: ir.Expr) -> type | None:
     return tirx.Add if is_call(node, "fabs") else type(node)
 
 
+def _usual_extent(loop: tirx.For, around: Nest) -> int:
+    """Its mean over a few places in the loops around it, since a tile at an edge is cut short."""
+    counters = ((level.extent * _PLACES).astype(int) for level in around.levels)
+    extents = np.maximum(evaluate(loop.extent, around.values(counters)), 0)
+    return math.ceil(np.mean(extents)) or _UNKNOWN_EXTENT
+
+
 def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
     """`typical` has a value for each open size."""
-    sizes = tuple(typical.items())
 
     def under(
         node: tirx.Stmt, levels: tuple[Level, ...], bindings: tuple[s_tir.SBlockRealize, ...]
@@ -100,7 +116,7 @@ def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
         if isinstance(node, tirx.For):
             bound, fixed = node.thread_binding, constant(node.extent)
             kind = tirx.ForKind(node.kind).name.lower() if bound is None else str(bound.thread_tag)
-            extent = int(fixed or extent_of(node.extent, sizes) or _UNKNOWN_EXTENT)
+            extent = fixed or _usual_extent(node, Nest(levels, node, bindings, typical))
             level = Level(node.loop_var, extent, kind, fixed is None, len(node.annotations))
             yield from under(node.body, (*levels, level), bindings)
         elif isinstance(node, tirx.SeqStmt):
@@ -109,7 +125,9 @@ def nests(node: tirx.Stmt, typical: Mapping[ir.Var, int]) -> Iterator[Nest]:
         elif isinstance(node, s_tir.SBlockRealize):
             yield from under(node.block.body, levels, (*bindings, node))
         elif isinstance(node, tirx.IfThenElse) and find(node.then_case, s_tir.SBlockRealize):
-            yield from (replace(x, is_conditional=True) for x in under(node.then_case, levels, bindings))
+            yield from (
+                replace(x, is_conditional=True) for x in under(node.then_case, levels, bindings)
+            )
         else:
             yield Nest(levels, node, bindings, typical)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tvm import ir
@@ -137,11 +137,7 @@ def _streams(nest: Nest, depths: Mapping[ir.Var, int]) -> list[Stream]:
     last = np.array(extents, np.int64) - 1
     # Evaluate every index at the origin, one step along each loop, and each loop's far end.
     points = np.vstack([np.zeros_like(last), np.diag(np.minimum(last, 1)), np.diag(last)])
-    values: dict[ir.Var, Any] = dict(nest.typical)
-    values |= {level.var: points[:, i] for i, level in enumerate(nest.levels)}
-    for realize in nest.bindings:
-        for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
-            values[axis.var] = evaluate(value, values)
+    values = nest.values(points.T)
 
     shapes: dict[ir.Var, Array] = {}
     starts = defaultdict(list)

@@ -37,8 +37,8 @@ def advise(
     session: Session, store: Store, proposers: Sequence[Proposer], open_tasks: Sequence[int]
 ) -> dict[int, Candidate]:
     """For those of the `open_tasks` where one is found, a schedule that beats the default."""
-    program, model = session.program, session.trained_model()
-    if not (model and open_tasks and _can_race(session)):
+    program, model = session.program, session.registry.cost_model(session.target)
+    if not (open_tasks and model.is_trained_for(session.target) and _can_race(session)):
         return {}
     draw_defaults(proposers)
     drawn = [proposer.attempt([Recipe()], Deadline())[0] for proposer in proposers]

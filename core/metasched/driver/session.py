@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from metasched.cost.model import CostModel
 from metasched.driver.reading import read_program
 from metasched.driver.settings import Settings, WorkloadLike, discover
 from metasched.driver.targeting import backend_and_arch, builder_of, make_builder, space_and_target
@@ -65,16 +64,6 @@ class Session:
     def proposer(self, workload: Workload, space: Space | None = None) -> Proposer:
         """What draws candidates for `workload`, by default from the session's space."""
         return Proposer(space or self.space, workload, self.target, self.bench.workers)
-
-    def trained_model(self) -> CostModel | None:
-        """The first cost model that is trained for the target."""
-        models = (make() for make in self.registry.all("cost model").values())
-        return next((model for model in models if model.is_trained_for(self.target)), None)
-
-    def cost_model(self, name: str | None = None) -> CostModel:
-        """By default a trained one, or else one that starts from nothing."""
-        trained = None if name else self.trained_model()
-        return trained or self.registry.get("cost model", name or "xgboost")()
 
     def stage(self, workload: Workload, candidate: Candidate) -> Staged:
         """The scheduled program, as a back end takes it."""

@@ -6,7 +6,7 @@ import random
 import time as clock
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -143,7 +143,7 @@ def tune(
         session = stack.enter_context(open_session(workload, settings, cluster=address))
         registry = session.registry
         make_strategy = registry.get("strategy", strategy)
-        model = session.cost_model(cost_model)
+        model = registry.cost_model(session.target, cost_model)
         device: Measurer | None = session.cluster
         if device is None:
             device = registry.get("measurer", measurer)(session.bench)
@@ -176,7 +176,7 @@ def tune(
             watch(search)
             stopped = search.run()
             exported, untuned_latency = finalizer.finalize(search, folder)
-    result = replace(_result(session, search, exported, untuned_latency, watch, folder), stopped=stopped)
+    result = _result(session, search, stopped, exported, untuned_latency, watch, folder)
     if deadline.interrupted:
         raise Interrupted(result)
     return result
@@ -232,6 +232,7 @@ def check_budget(time: float | None, trials: int | None) -> None:
 def _result(
     session: Session,
     search: Search,
+    stopped: Stop,
     exported: Exported,
     untuned_latency: float | None,
     watch: _Watch,
@@ -268,6 +269,7 @@ def _result(
         device=target.description,
         workers=dict(cluster.trials) if cluster else {},
         fallbacks=session.program.fallbacks,
+        stopped=stopped,
     )
 
 

@@ -19,6 +19,8 @@ from metasched.plugins.files import PluginFile, is_rule
 from metasched.plugins.installed import QUICK_PLUGINS, SUGGESTED, entry_points, normalised
 
 if TYPE_CHECKING:
+    from metasched.cost.model import CostModel
+    from metasched.ir.target import Target
     from metasched.measure.backend import Backend
 
 _HOOKS = {
@@ -159,6 +161,12 @@ class Registry:
                 return backend
         problem = "no back end for this machine's processor is loaded, and every job needs one."
         raise UsageError(" ".join([problem, *self.absences]))
+
+    def cost_model(self, target: "Target", name: str | None = None) -> "CostModel":
+        """A new one. By default the first that is trained for `target`, or else `xgboost`."""
+        models = () if name else (make() for make in self.all("cost model").values())
+        trained = next((model for model in models if model.is_trained_for(target)), None)
+        return trained or self.get("cost model", name or "xgboost")()
 
     def owner(self, kind: str, name: str) -> Plugin | None:
         """The plugin that registered this thing, if one did."""

@@ -81,7 +81,9 @@ def _thinned(trials: Sequence[Trial]) -> dict[Candidate, float]:
     """The fastest and the latest, so that the time stays bounded."""
     made = [(trial.candidate, trial.latency) for trial in trials if trial.candidate]
     if len(made) > _MAX_TRIALS:
-        made = sorted(made, key=lambda pair: pair[1])[: _MAX_TRIALS // 2] + made[-_MAX_TRIALS // 2 :]
+        made = (
+            sorted(made, key=lambda pair: pair[1])[: _MAX_TRIALS // 2] + made[-_MAX_TRIALS // 2 :]
+        )
     return dict(made)
 
 

@@ -59,7 +59,7 @@ class Evolution(Strategy):
         return picks + state.take_random(count - len(picks))
 
     def _opening(self, known: Sequence[Candidate], count: int) -> list[Recipe]:
-        """The default's neighbours, and then a few from further off. With no default, only those."""
+        """First the default's neighbours, if there is a default. Then some from further off."""
         state, most = self.state, max(count, _OPENING_DRAWS)
         default = next((candidate for candidate in known if not candidate.departures()), None)
         if default and not state.wide and not self._has_opened:

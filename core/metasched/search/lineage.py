@@ -6,7 +6,7 @@ follows its cost model soon spends every trial on the twigs of one branch.
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from metasched.language.distributions import Value
@@ -35,7 +35,7 @@ def nearest_moves(decisions: Iterable[Decision], most: int) -> list[tuple[str, i
 
 
 def likeliest_moves(decisions: Iterable[Decision], count: int) -> list[tuple[str, int]]:
-    """`count` of the `nearest_moves`. An early site, or one with many choices, gets more of them."""
+    """`count` of the `nearest_moves`. An early site, or one with many choices, gets more."""
     free = [decision for decision in decisions if decision.choices > 1]
     claims = {d.site: d.choices.bit_length() / math.sqrt(2 + n) for n, d in enumerate(free)}
     moves = nearest_moves(free, count)

@@ -72,9 +72,10 @@ class TaskSearch:
         state, patience = self.state, budget.patience
         if self.is_hopeless or self.is_exhausted:
             return "failed" if self.best == math.inf else "exhausted"
-        if budget.peak and state.least_flops < math.inf:  # A rewrite may need fewer than the best.
-            if budget.peak.is_reached(min(state.least_flops, state.workload.flops) / self.best):
-                return "peak"
+        flops = min(state.least_flops, state.workload.flops)  # A rewrite may need fewer.
+        has_looked = state.least_flops < math.inf
+        if budget.peak and has_looked and budget.peak.is_reached(flops / self.best):
+            return "peak"
         is_over = self._strategy.has_converged if patience is None else state.stale >= patience
         return "converged" if is_over else None
 
@@ -150,13 +151,16 @@ class Search:
                 if wanted > turn and turn != large:  # After a large one, outcomes are waiting.
                     continue
             elif not self._in_flight:
-                costliest = max(self.tasks, key=lambda search: search.task.weight * search.best)
-                return "trials" if wanted <= 0 else costliest.why_closed(self._budget) or "converged"
+                return self._why_over() if wanted > 0 else "trials"
             if self._in_flight:
                 self._collect(deadline)
         if self._in_flight:
             self._collect(deadline)  # What is finished is kept, and the devices drop the rest.
         return "time"
+
+    def _why_over(self) -> Stop:
+        costliest = max(self.tasks, key=lambda search: search.task.weight * search.best)
+        return costliest.why_closed(self._budget) or "converged"
 
     def _room(self) -> float:
         """How many more trials the budget allows."""

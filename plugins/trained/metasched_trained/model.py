@@ -43,7 +43,7 @@ class TrainedModel(CostModel):
     def predict(self, workload: Workload, candidates: Sequence[Candidate]) -> NDArray[np.float64]:
         """Before any trial, as a share of the fastest of these."""
         best = min(self._trials[workload.key], key=lambda trial: trial.latency, default=None)
-        everything = [*candidates, *filter(None, [best and best.candidate])]
+        everything = [*candidates, best.candidate] if best and best.candidate else candidates
         known = [n for n, candidate in enumerate(everything) if can_estimate(candidate)]
         speeds = np.zeros(len(everything))
         if known:

@@ -15,9 +15,8 @@ from metasched.searching import (
     Measurer,
     Recipe,
     SearchState,
-    Store,
+    Session,
     Trial,
-    open_session,
 )
 
 _CLIMBS = 3
@@ -29,20 +28,11 @@ _CONTENDING = 3
 """A program that is more times slower than the best needs no careful timing."""
 
 
-def survey(
-    workload: Workload, model: CostModel, store: Store, target: str | None, threads: int | None
-) -> int:
-    """Add its trials to `store`, unless it has some already. Gives how many were added."""
-    with (
-        open_session(workload, {"target": target, "threads": threads}) as session,
-        contextlib.closing(LocalMeasurer(session.bench)) as measurer,
-    ):
-        study = store.study(workload, session.target, session.space.key)
-        if study.size():
-            return 0
-        rng, proposer = random.Random(workload.name), session.proposer(workload)
-        state = SearchState(workload, proposer, model, rng, Deadline())
-        timed: dict[Candidate, float] = {}
+def survey(session: Session, workload: Workload, model: CostModel) -> list[Trial]:
+    """Some forty programs that have passed their checks, the default first."""
+    rng, proposer = random.Random(workload.name), session.proposer(workload)
+    state, timed = SearchState(workload, proposer, model, rng, Deadline()), dict[Candidate, float]()
+    with contextlib.closing(LocalMeasurer(session.bench)) as measurer:
         for propose in (_near_default, _far, *[_climbing] * _CLIMBS):
             leaders = sorted(timed, key=timed.__getitem__)[:_PARENTS]
             field = [*leaders, *propose(state, leaders)]
@@ -50,9 +40,7 @@ def survey(
         bar = _CONTENDING * min(timed.values(), default=math.inf)
         close = [candidate for candidate, latency in timed.items() if latency < bar]
         timed |= _raced(measurer, workload, close, _LAST_SECONDS, timed)
-        for candidate, latency in timed.items():
-            study.add(Trial(candidate, latency))
-        return len(timed)
+    return list(map(Trial, timed, timed.values()))
 
 
 def _raced(
@@ -62,7 +50,7 @@ def _raced(
     seconds: float,
     known: dict[Candidate, float],
 ) -> dict[Candidate, float]:
-    """They are timed in turns and scaled to those `known`, since the host's speed comes and goes."""
+    """Timed in turns and scaled to those `known`, since the host's speed comes and goes."""
     outcomes = zip(field, measurer.race(workload, field, seconds), strict=True)
     timed = {candidate: latency for candidate, latency in outcomes if isinstance(latency, float)}
     shifts = [known[candidate] / timed[candidate] for candidate in timed if candidate in known]

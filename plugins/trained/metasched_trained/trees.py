@@ -24,7 +24,6 @@ _COMMON = {
     "base_score": 0,
     "colsample_bynode": 0.15,
     "subsample": 0.7,
-    "lambda": 5,
     "max_bin": 64,
     "nthread": 1,  # Its threads would spin on the cores where kernels are timed.
     "verbosity": 0,
@@ -32,7 +31,7 @@ _COMMON = {
 _HERTZ = 3e9
 _NOISE = 0.02
 """An error within this share teaches nothing."""
-_OUTLIER = 0.1
+_OUTLIER = 0.4
 """An error beyond this share teaches no more than one of this size."""
 _EMPHASIS = 0.7
 """A program counts by this power of its speed: fast must be told from faster."""
@@ -47,12 +46,14 @@ class Course:
     rounds: int
     depth: int
     rate: float
+    caution: float
+    """About how many programs it takes to convince a leaf."""
     absolute: float
     """How far a workload's overall speed counts, beside the differences among its programs."""
 
 
-FROM_NOTHING = Course(rounds=400, depth=7, rate=0.04, absolute=0.6)
-REFRESHER = Course(rounds=30, depth=4, rate=0.15, absolute=0)
+FROM_NOTHING = Course(rounds=200, depth=6, rate=0.08, caution=5, absolute=0.6)
+REFRESHER = Course(rounds=20, depth=3, rate=0.15, caution=0.5, absolute=0)
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,16 @@ class Trees:
             return blame * errors[owners], blame
 
         parameters = _COMMON | {"max_depth": course.depth, "eta": course.rate}
+        parameters |= {"lambda": course.caution, "min_child_weight": course.caution / 3}
         data = xgboost.DMatrix(nests.rows[:, 1:], nthread=1)
         booster = xgboost.train(parameters, data, course.rounds, obj=gradients)
         return Trees((*self.boosters, booster))
 
-    def save(self, path: Path) -> None:
+    def dumps(self) -> bytes:
+        """For `load`. They must have been trained from nothing."""
         [booster] = self.boosters
         booster.set_attr(features=str(FEATURES_VERSION))
-        path.write_bytes(lzma.compress(booster.save_raw("ubj")))
+        return lzma.compress(booster.save_raw("ubj"))
 
     @classmethod
     def load(cls, path: Path) -> "Trees":

@@ -65,7 +65,11 @@ class Draws:
         return te.compute(tuple(shape), lambda *index: body(*index), self._name())
 
     def reduction(
-        self, shape: Sequence[Any], over: Sequence[Any], term: Callable[..., Any], fold: Any = te.sum
+        self,
+        shape: Sequence[Any],
+        over: Sequence[Any],
+        term: Callable[..., Any],
+        fold: Any = te.sum,
     ) -> te.Tensor:
         """`term` gets the indices of `shape`, and then those of `over`."""
         axes = [te.reduce_axis((0, size), self._name()) for size in over]

@@ -55,9 +55,15 @@ def pairwise(draw: Draws) -> list[te.Tensor]:
     """A score for each pair of two sets of points, which may be reduced again over one set."""
     count, others = draw.length(64, 4000), draw.size(64, 4000)
     width = draw.one_of(2, 3, 4, draw.size(8, 256), draw.size(8, 256))
-    x, y, compare = draw.tensor(count, width), draw.weight(others, width), draw.one_of(*_COMPARISONS)
+    x, y, compare = (
+        draw.tensor(count, width),
+        draw.weight(others, width),
+        draw.one_of(*_COMPARISONS),
+    )
     fold = draw.one_of(te.sum, te.sum, te.sum, te.max)
-    scores = draw.reduction((count, others), [width], lambda i, j, k: compare(x[i, k], y[j, k]), fold)
+    scores = draw.reduction(
+        (count, others), [width], lambda i, j, k: compare(x[i, k], y[j, k]), fold
+    )
     if width > 4 and draw.chance(0.5):
         return [x, y, scores]
     near = draw.mapped(scores)

@@ -71,7 +71,10 @@ def chain(draw: Draws) -> list[te.Tensor]:
     )
     hidden = draw.mapped(wide)
     if draw.chance(0.4):
-        raw, total = hidden, draw.reduction(wide.shape[:-1], [middle], lambda *i: te.abs(hidden(*i)))
+        raw, total = (
+            hidden,
+            draw.reduction(wide.shape[:-1], [middle], lambda *i: te.abs(hidden(*i))),
+        )
         hidden = draw.stage(wide.shape, lambda *i: raw(*i) / (1 + total(*i[:-1])))
     shape = *batch, rows, down.shape[-1]
     y = draw.reduction(
