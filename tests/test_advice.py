@@ -31,7 +31,7 @@ def build(tmp_path, monkeypatch):
 def test_a_clear_winner_is_exported(build):
     result, [field] = build(0.9)
     [(_, trace)] = schedules_of(Artifact.read(result.artifact))
-    assert result.sources == ["model"]
+    assert result.sources == ["cost model"]
     assert not field[0].departures()
     assert trace.decisions == field[1].decisions != field[0].decisions
 

@@ -56,8 +56,9 @@ def build(
 ) -> BuildResult:
     """Export with no search: the best record, or else the space's defaults. It is still checked.
 
-    A model is also timed, for `timing_s` seconds. Of several targets, the result describes the
-    best that runs here.
+    A default gives way to a favourite of the cost model that beats it in a short race. A model
+    is also timed, for `timing_s` seconds. Of several targets, the result describes the best
+    that runs here.
     """
     require_writable(Path(output))
     if is_several(settings.get("target")):

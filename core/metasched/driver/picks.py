@@ -14,7 +14,7 @@ from metasched.search.proposer import Proposer
 from metasched.store.store import Store
 from metasched.workers.deadline import Deadline
 
-Provenance = Literal["records", "model", "defaults", "untuned"]
+Provenance = Literal["records", "cost model", "defaults", "untuned"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def picks(proposer: Proposer, records: Records, warnings: list[str]) -> Iterator
         else:
             warnings.append(f"passed over a record of {workload.name}: {FOREIGN.detail}.")
     if records.advice:
-        yield Pick("model", records.advice)
+        yield Pick("cost model", records.advice)
     tried = set()
     for fallback in itertools.count():
         default = proposer.attempt([Recipe(fallback=fallback)], Deadline())[0]

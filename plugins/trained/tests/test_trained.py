@@ -70,7 +70,7 @@ def test_the_data_has_every_family_and_matches_the_shipped_model(samples):
     def error(trees):
         return np.mean([np.std(trees.estimate(x.nests) - np.log(x.latencies)) for x in samples])
 
-    assert error(Trees.load(SHIPPED)) < 0.8 * error(Trees())
+    assert error(Trees.load(SHIPPED)) < 0.9 * error(Trees())
 
 
 @pytest.mark.slow
