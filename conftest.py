@@ -57,6 +57,13 @@ def private_host(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def repeatable_builds(request, monkeypatch):
+    """What a test builds must not depend on the outcome of a race."""
+    if not request.node.get_closest_marker("advice"):
+        monkeypatch.setattr("metasched.driver.advice._can_race", lambda _: False)
+
+
 @pytest.fixture
 def without_nvcc(monkeypatch):
     """Hide nvcc, which takes seconds for each program. The emulator still checks them."""

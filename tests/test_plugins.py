@@ -193,6 +193,7 @@ def test_the_listing_says_which_plugin_provides_a_reader_or_a_command():
         "paper": "catalogue",
         "script": "catalogue",
         "records": "records",
+        "train": "trained",
         **dict.fromkeys(("show", "tasks", "plugins", "spaces", "doctor"), "inspect"),
         **dict.fromkeys(("report", "ablate"), "report"),
         **dict.fromkeys(("sample", "new-plugin", "schema"), "devtools"),

@@ -12,9 +12,11 @@ from metasched.backends import Task
 from metasched.search.sharing import promise
 
 
-def state(latency, stale=0):
+def state(latency, stale=0, outlook=None):
     workload = testing.workload("matmul:m=64,n=64,k=64")
-    return SimpleNamespace(workload=workload, best=latency, stale=stale, trials=[None] * stale)
+    return SimpleNamespace(
+        workload=workload, best=latency, stale=stale, trials=[None] * stale, outlook=outlook
+    )
 
 
 def ranked(**tasks):
@@ -28,6 +30,8 @@ def test_trials_go_where_they_should_save_most():
     assert ranked(efficient=(state(1), 4), wasteful=(state(2), 1)) == ["wasteful", "efficient"]
     assert ranked(stuck=(state(1, stale=50), 2), fresh=(state(1), 1)) == ["fresh", "stuck"]
     assert ranked(timed=(state(9), 9), untimed=(state(math.inf), 1)) == ["untimed", "timed"]
+    flat, steep = state(1, outlook=0.002), state(1, outlook=0.05)
+    assert ranked(flat=(flat, 3), steep=(steep, 1)) == ["steep", "flat"]
 
 
 def test_a_short_task_of_high_priority_comes_first():

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from metasched.ir.target import Target
 from metasched.ir.workload import Workload
 from metasched.language.trial import Candidate, Trial
 from metasched_runtime.signature import Array
@@ -11,10 +10,6 @@ from metasched_runtime.signature import Array
 
 class CostModel(ABC):
     """Predicts how fast candidates will be. One model serves all the tasks of a program."""
-
-    def is_trained_for(self, target: Target) -> bool:
-        """Whether it can rank programs before any trial. The first such model is the default."""
-        return False
 
     @abstractmethod
     def update(self, workload: Workload, trials: Sequence[Trial]) -> None:

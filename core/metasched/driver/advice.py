@@ -37,8 +37,8 @@ def advise(
     session: Session, store: Store, proposers: Sequence[Proposer], open_tasks: Sequence[int]
 ) -> dict[int, Candidate]:
     """For those of the `open_tasks` where one is found, a schedule that beats the default."""
-    program, model = session.program, session.registry.cost_model(session.target)
-    if not (open_tasks and model.is_trained_for(session.target) and _can_race(session)):
+    program, name = session.program, session.registry.pretrained(session.target.kind)
+    if not (open_tasks and name and _can_race(session)):
         return {}
     draw_defaults(proposers)
     drawn = [proposer.attempt([Recipe()], Deadline())[0] for proposer in proposers]
@@ -49,6 +49,7 @@ def advise(
     if not _CYCLES[0] <= sum(costs) <= _CYCLES[1]:
         return {}
 
+    model = session.registry.get("cost model", name)()
     warm, fields = WarmStart([]), [[default] for default in defaults]
     for n in (n for n in open_tasks if costs[n] >= _LEAST_SHARE * sum(costs)):
         workload = program.tasks[n].workload

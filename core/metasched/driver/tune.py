@@ -143,7 +143,8 @@ def tune(
         session = stack.enter_context(open_session(workload, settings, cluster=address))
         registry = session.registry
         make_strategy = registry.get("strategy", strategy)
-        model = registry.cost_model(session.target, cost_model)
+        cost_model = cost_model or registry.pretrained(session.target.kind) or "xgboost"
+        model = registry.get("cost model", cost_model)()
         device: Measurer | None = session.cluster
         if device is None:
             device = registry.get("measurer", measurer)(session.bench)

@@ -80,6 +80,15 @@ def metasched_cost_models() -> Mapping[str, Callable[[], CostModel]]:
 
 
 @hookspec
+def metasched_pretrained() -> Mapping[str, Collection[str]]:
+    """Cost models that need no trials, by name, each with the kinds of target that it knows.
+
+    The last such model for a target is its default, and `build` races its favourites.
+    """
+    raise NotImplementedError
+
+
+@hookspec
 def metasched_measurers() -> Mapping[str, MeasurerFactory]:
     """Measurers, for `--measurer`."""
     raise NotImplementedError

@@ -19,8 +19,6 @@ from metasched.plugins.files import PluginFile, is_rule
 from metasched.plugins.installed import QUICK_PLUGINS, SUGGESTED, entry_points, normalised
 
 if TYPE_CHECKING:
-    from metasched.cost.model import CostModel
-    from metasched.ir.target import Target
     from metasched.measure.backend import Backend
 
 _HOOKS = {
@@ -31,6 +29,7 @@ _HOOKS = {
     "join": "metasched_joins",
     "strategy": "metasched_strategies",
     "cost model": "metasched_cost_models",
+    "pretrained model": "metasched_pretrained",
     "measurer": "metasched_measurers",
     "cluster": "metasched_clusters",
     "back end": "metasched_backends",
@@ -38,6 +37,8 @@ _HOOKS = {
     "operator": "metasched_operators",
     "command": "metasched_commands",
 }
+
+_LISTS = {"join": "spaces to lists of types", "pretrained model": "names to lists of kinds"}
 
 
 @dataclass
@@ -162,11 +163,10 @@ class Registry:
         problem = "no back end for this machine's processor is loaded, and every job needs one."
         raise UsageError(" ".join([problem, *self.absences]))
 
-    def cost_model(self, target: "Target", name: str | None = None) -> "CostModel":
-        """A new one. By default the first that is trained for `target`, or else `xgboost`."""
-        models = () if name else (make() for make in self.all("cost model").values())
-        trained = next((model for model in models if model.is_trained_for(target)), None)
-        return trained or self.get("cost model", name or "xgboost")()
+    def pretrained(self, kind: str) -> str | None:
+        """The name of the cost model that arrives trained for this kind of target."""
+        known = reversed(self.all("pretrained model").items())
+        return next((name for name, kinds in known if kind in kinds), None)
 
     def owner(self, kind: str, name: str) -> Plugin | None:
         """The plugin that registered this thing, if one did."""
@@ -216,10 +216,10 @@ def _collect(module: object) -> dict[str, dict[str, Any]]:
 def _by_name(kind: str, things: Any) -> dict[str, Any]:
     if not isinstance(things, Iterable) or isinstance(things, str):
         raise UsageError(f"{_HOOKS[kind]} must return a collection, not {things!r}")
-    if kind == "join" and not (
+    if kind in _LISTS and not (
         isinstance(things, Mapping) and all(map(_are_names, things.values()))
     ):
-        raise UsageError(f"metasched_joins must map spaces to lists of types, not {things!r}")
+        raise UsageError(f"{_HOOKS[kind]} must map {_LISTS[kind]}, not {things!r}")
     named: dict[str, Any] = {}
     for thing in things:
         name = thing if isinstance(things, Mapping) else _name(kind, thing)

@@ -140,9 +140,12 @@ class Study:
     def relatives(self, limit: int) -> list["Study"]:
         """Other studies of its family and target that have a good record, the nearest first."""
         query = "SELECT family, extents, target FROM studies WHERE id = ?"
-        [(family, extents, target)] = self.store.execute(query, (self.id,))
         with self.store.decoding():
-            nearest = self.store._of_family(family, json.loads(extents), target)
+            nearest = [
+                study
+                for family, extents, target in self.store.execute(query, (self.id,))  # Or pruned.
+                for study in self.store._of_family(family, json.loads(extents), target)
+            ]
         return [study for study in nearest if study.id != self.id][:limit]
 
     def trials(self, limit: int | None = None) -> list[Trial]:

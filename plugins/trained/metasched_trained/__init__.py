@@ -32,5 +32,10 @@ def metasched_cost_models() -> dict[str, Callable[[], CostModel]]:
 
 
 @hookimpl
+def metasched_pretrained() -> dict[str, list[str]]:
+    return {"trained": ["cpu"]}
+
+
+@hookimpl
 def metasched_commands() -> list[click.Command]:
     return [train]

@@ -1,25 +1,19 @@
 """The cost model: the shipped trees, and further ones from the trials that it is shown."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from metasched import Workload
-from metasched.rules import CpuTarget, Target
 from metasched.searching import Candidate, CostModel, Trial
 
 from .samples import Nests, Sample, can_estimate
-
-if TYPE_CHECKING:
-    from .trees import Trees
+from .trees import REFRESHER, Trees
 
 SHIPPED = Path(__file__).with_name("cpu.ubj.xz")
 _LEAST_TRIALS = 32
@@ -28,14 +22,12 @@ _MOST_TRIALS = 1024
 
 
 class TrainedModel(CostModel):
-    def __init__(self, trees: Trees | None = None) -> None:
-        """By default it starts from the file that `METASCHED_TRAINED` names, or the shipped one."""
-        self._first = self._trees = trees
+    """It starts from the file that `METASCHED_TRAINED` names, or else from the shipped one."""
+
+    def __init__(self) -> None:
+        self._first = self._trees = _loaded(Path(os.environ.get("METASCHED_TRAINED") or SHIPPED))
         self._trials: defaultdict[str, list[Trial]] = defaultdict(list)
         self._fitted = 0
-
-    def is_trained_for(self, target: Target) -> bool:
-        return isinstance(target, CpuTarget)
 
     def update(self, workload: Workload, trials: Sequence[Trial]) -> None:
         self._trials[workload.key] += trials
@@ -53,20 +45,15 @@ class TrainedModel(CostModel):
         return speeds[: len(candidates)]
 
     def _current(self) -> Trees:
-        from .trees import REFRESHER  # A build that asks for no advice need not import xgboost.
-
-        self._first = self._first or _loaded(Path(os.environ.get("METASCHED_TRAINED") or SHIPPED))
         count = sum(map(len, self._trials.values()))
         if count >= max(_LEAST_TRIALS, _REFIT_GROWTH * self._fitted):
             self._fitted, step = count, -(-count // _MOST_TRIALS)
             found = (Sample.of(key, "", own[::-step]) for key, own in self._trials.items())
             if samples := list(filter(None, found)):
                 self._trees = self._first.trained(samples, REFRESHER)
-        return self._trees or self._first
+        return self._trees
 
 
 @functools.lru_cache(maxsize=1)
 def _loaded(path: Path) -> Trees:
-    from .trees import Trees
-
     return Trees.load(path)

@@ -41,10 +41,8 @@ def drawn():
 def test_it_is_small_and_is_the_default_for_processors_only():
     registry = Registry.discover()
     assert SHIPPED.stat().st_size < 2 << 20
-    assert isinstance(registry.cost_model(testing.processor()), TrainedModel)
-    assert not isinstance(registry.cost_model(testing.processor(), "xgboost"), TrainedModel)
-    other = metasched.rules.Target(kind="other", arch="", device="")
-    assert not isinstance(registry.cost_model(other), TrainedModel)
+    assert (registry.pretrained("cpu"), registry.pretrained("cuda")) == ("trained", None)
+    assert isinstance(registry.get("cost model", "trained")(), TrainedModel)
 
 
 def test_with_no_trial_it_knows_a_good_product_from_random_ones(drawn):
