@@ -107,7 +107,7 @@ def tune_ours(workload: "metasched.Workload", folder: Path, seconds: float, seed
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     run = Run(time.monotonic() - start, report["history"])
     with contextlib.closing(sqlite3.connect(folder / "records.db")) as store:
-        query = "SELECT (count(*) - 1) / (max(created) - min(created)) FROM trials"
+        query = "SELECT coalesce((count(*) - 1) / (max(created) - min(created)), 0) FROM trials"
         [(run.rate,)] = store.execute(f"{query} WHERE fingerprint != 'untuned'")
     run.reported_share = report["latency_s"] / fresh_latency(folder, constants)
     return run

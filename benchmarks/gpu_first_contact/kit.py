@@ -35,7 +35,7 @@ _UNUSED = re.compile(
     r"|^tvm/(3rdparty|src|web)/|^tvm_ffi/(3rdparty/libbacktrace|src)/"
     r"|^tvm/(cmake|topi/testing|relax/frontend/(onnx|stablehlo|tflite|torch))/"
     r"|^pydantic/v1/|^xgboost/(dask|spark|testing)/"
-    r"|^tvm_ffi/include/tvm/ffi/(container|reflection)/"
+    r"|^tvm_ffi/include/tvm/ffi/(?!c_api\.h$)"
 )
 _PLATFORMS = [f"manylinux{name}_x86_64" for name in ("2014", "_2_24", "_2_27", "_2_28")]
 _PROJECTS = [CHECKOUT / name for name in (".", "runtime", "plugins/cuda", "plugins/tensorcore")]
