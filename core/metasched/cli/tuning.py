@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time covers too.
 _NOTHING_LEFT = {
     "peak": "nothing is left to gain: it runs at 90% or more of this processor's peak",
-    "converged": "nothing is left to gain: further trials had stopped finding any",
+    "converged": "nothing seems left to gain: trials had stopped finding faster kernels",
     "exhausted": "nothing is left to try: every program of the space has been measured",
 }
 

@@ -24,7 +24,7 @@ from metasched.workers.deadline import Deadline
 _FAVOURITES = 4
 _RACE_SECONDS = 0.3
 _CLEAR_WIN = 0.95
-# What keeps the wait to a second or two.
+# What keeps the wait to a few seconds.
 _LEAST_SHARE = 0.3
 """Of the program's time, for a task to be looked at."""
 _CYCLES = (5e4, 1e8)

@@ -92,8 +92,8 @@ class TuneResult:
     fallbacks: list[FallbackNode] = field(default_factory=list)
     """The nodes that run in the model's framework. The latency leaves them out."""
     stopped: Stop = "time"
-    """Why the search ended: its `time` or its `trials` were spent, it is near the processor's
-    `peak`, it has `converged`, the space is `exhausted`, or every candidate `failed`."""
+    """Why the search ended: its `time` (or Ctrl-C), its `trials`, the processor's `peak`, because
+    it has `converged` or the space is `exhausted`, or because every candidate `failed`."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -128,9 +128,9 @@ def tune(
     `time` bounds the whole call, in seconds from `started` (on `time.monotonic`'s clock; by default
     now). `trials` is the total for this workload, target and space, earlier runs included. With
     neither, the search stops when it stops improving. The default `cost_model` is one that is
-    trained for the target, or else `xgboost`. `wide` turns priors, defaults and the warm
-    start off. `replay` is a store of timings to reuse, which gains those that it lacks. `cluster`
-    is the address of one to measure on, which off loopback needs TLS or else `allow_unencrypted`.
+    trained for the target, or else `xgboost`. `wide` turns priors, defaults and the warm start off.
+    `replay` is a store of timings to reuse, which gains those that it lacks. `cluster` is the
+    address of one to measure on, which off loopback needs TLS or else `allow_unencrypted`.
     """
     started = clock.monotonic() if started is None else started
     check_budget(time, trials)
