@@ -25,7 +25,7 @@ _INTERPRETER_SECONDS = 0.7  # Starting Python and leaving it, which --time cover
 _NOTHING_LEFT = {
     "peak": "nothing is left to gain: it runs at 90% or more of this processor's peak",
     "converged": "nothing seems left to gain: trials had stopped finding faster kernels",
-    "exhausted": "nothing is left to try: every program of the space has been measured",
+    "exhausted": "nothing is left to try: the space gives no more new programs",
 }
 
 

@@ -4,7 +4,6 @@ A block's first decisions, such as its register tile, shape all its later ones. 
 follows its cost model soon spends every trial on the twigs of one branch.
 """
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,9 +14,6 @@ from metasched.language.trial import Candidate
 
 _FAMILY_DEPTH = 2
 _TRUNKS = 3
-
-Branch = tuple[str, tuple[Value, ...]]
-"""A block, and the values of its first so many decisions."""
 
 
 def by_block(candidate: Candidate) -> dict[str, list[Decision]]:
@@ -44,10 +40,13 @@ def likeliest_moves(decisions: Iterable[Decision], count: int) -> list[tuple[str
 
 def one_of_each_family(candidates: Iterable[Candidate]) -> list[Candidate]:
     """Of those that agree in the first decisions of every block, only the first."""
-    families: dict[frozenset[Branch], Candidate] = {}
+    families: dict[frozenset[tuple[str, tuple[Value, ...]]], Candidate] = {}
     for candidate in candidates:
-        family = (branch for branch in _branches(candidate) if len(branch[1]) <= _FAMILY_DEPTH)
-        families.setdefault(frozenset(family), candidate)
+        firsts = (
+            (block, tuple(decision.value for decision in decisions[:_FAMILY_DEPTH]))
+            for block, decisions in by_block(candidate).items()
+        )
+        families.setdefault(frozenset(firsts), candidate)
     return list(families.values())
 
 
@@ -64,12 +63,3 @@ def across_trunks(ranked: Sequence[Candidate]) -> list[Candidate]:
     leaders = {trunk(candidate): candidate for candidate in reversed(ranked)}
     first = [candidate for candidate in ranked if leaders[trunk(candidate)] is candidate][:_TRUNKS]
     return first + [candidate for candidate in ranked if candidate not in first]
-
-
-@functools.lru_cache(maxsize=1024)
-def _branches(candidate: Candidate) -> list[Branch]:
-    return [
-        (block, tuple(decision.value for decision in decisions[: depth + 1]))
-        for block, decisions in by_block(candidate).items()
-        for depth in range(len(decisions))
-    ]

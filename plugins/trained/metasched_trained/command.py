@@ -37,7 +37,10 @@ def train(
     """
     if output:
         commands.require_place(output)
-    commands.start_workers() if time else commands.import_compiler()
+    if time:
+        commands.start_workers()
+    else:
+        commands.import_compiler()
     from . import files
     from .collecting import collect, samples_in_store
     from .judging import judge
