@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from metasched.cli.main import main
+from metasched.measure.fence import perturb_heap
 from metasched.workers import neighbours
 from metasched.workers.forkserver import ForkServer
 from metasched_cuda.nvcc import find_nvcc
@@ -18,6 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    perturb_heap()  # A use of freed memory then fails its test, and not one run in a hundred.
     if not config.option.all and not config.option.markexpr:
         config.option.markexpr = "not slow"
 

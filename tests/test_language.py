@@ -1,8 +1,10 @@
 import contextlib
 import dataclasses
+import gc
 import json
 import math
 import random
+import weakref
 
 import pytest
 import tvm_ffi
@@ -105,6 +107,26 @@ def test_primitives_that_no_shipped_rule_needs_replay_too():
     replayed = metasched.replay(sch.workload.func, Trace.loads(sch.trace().dumps()))
     assert tvm_ffi.structural_equal(replayed, sch.func)
     assert not tvm_ffi.structural_equal(replayed, sch.workload.func)
+
+
+def test_handles_outlive_their_schedule():
+    sch = Schedule(testing.workload(SMALL), testing.processor())
+    (block,) = sch.blocks()
+    loops = sch.split(sch.loops(block)[0], [4, 6])
+    schedule = weakref.ref(sch._tvm)
+    del sch
+    gc.collect()
+    assert schedule() is not None
+    assert [loop.extent for loop in loops] == [4, 6]
+
+
+def test_a_rewrite_removes_loops_and_keeps_blocks():
+    sch = Schedule(testing.workload(SMALL), testing.processor())
+    (block,) = sch.blocks()
+    loops = sch.loops(block)
+    assert sch.rewrite(sch.func) == [block]
+    assert [loop.node for loop in loops] == [None] * 3
+    assert [loop.extent for loop in sch.loops(block)] == [24, 32, 16]
 
 
 def test_unused_queries_leave_no_steps():

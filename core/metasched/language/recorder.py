@@ -26,6 +26,8 @@ class Handle:
     """Identifies it by where it came from, so that sample sites survive renaming."""
     rv: Any
     sref: s_tir.StmtSRef
+    _owner: "_TvmSchedule"
+    """Keeps the statement alive, which `sref` points to without owning it."""
 
     @property
     def node(self) -> Any:
@@ -121,11 +123,10 @@ class Recorder:
             if len(old) == len(after.get(name, ())):
                 for (_, previous), (rv, sref) in zip(old, after[name], strict=True):
                     if block := handles.pop(previous, None):
-                        block.rv, block.sref = rv, sref
+                        block.rv, block.sref, block._owner = rv, sref, self.tvm
                         self._handles[sref] = block
         for removed in handles.values():
-            if isinstance(removed, Block):
-                removed.sref = _REMOVED
+            removed.sref, removed._owner = _REMOVED, self.tvm
 
     def _leaves_by_name(self) -> dict[str, list[tuple[Any, s_tir.StmtSRef]]]:
         found: dict[str, list[tuple[Any, s_tir.StmtSRef]]] = {}
@@ -163,9 +164,10 @@ class Recorder:
             if isinstance(node, s_tir.SBlock):
                 label = f"{self.scope}b{self._labels[self.scope]}"
                 self._labels[self.scope] += 1
-                self._handles[sref] = Block(self._new_name(node.name_hint), label, rv, sref)
+                handle: Handle = Block(self._new_name(node.name_hint), label, rv, sref, self.tvm)
             else:
-                self._handles[sref] = Loop(self._new_name(node.loop_var.name), "", rv, sref)
+                handle = Loop(self._new_name(node.loop_var.name), "", rv, sref, self.tvm)
+            self._handles[sref] = handle
         return self._handles[sref]
 
     def _new_name(self, hint: str) -> str:
