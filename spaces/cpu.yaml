@@ -24,6 +24,7 @@ rules:
   - use: fuse-epilogue
   - use: cache-write
   - use: compute-location
+  - use: tile-transposition
   - use: parallelize
   - use: vectorize
   - use: unroll

@@ -37,6 +37,31 @@ def test_a_transpose_inserts_no_single_elements():
     assert "vinsertps" not in assembly(transposed())
 
 
+def symmetrised(size):
+    x = te.placeholder((size, size), name="x")
+    return [x, te.compute(x.shape, lambda i, j: (x[i, j] - 2 * x[j, i]) / 4)]
+
+
+@pytest.mark.parametrize("size", [64, 53])
+def test_operands_that_lie_both_ways_are_right(size, tmp_path):
+    x = np.arange(size * size, dtype="f").reshape(size, size)
+    np.testing.assert_array_equal(built(symmetrised(size), tmp_path)(x), (x - 2 * x.T) / 4)
+
+
+@on_x86
+@pytest.mark.parametrize("size", [64, 53])
+def test_whole_squares_are_turned_among_other_operands_and_ragged_edges(size):
+    assert "vunpckhps" in assembly(symmetrised(size))
+
+
+def test_a_guarded_load_is_not_turned_ahead_of_its_guard(tmp_path):
+    x, y = te.placeholder((5, 64), name="x"), te.placeholder((64, 4096), name="y")
+    z = te.compute(y.shape, lambda i, j: tirx.if_then_else(j < 5, x[j, i], 0.0) + y[i, j])
+    a, b = np.arange(320, dtype="f").reshape(5, 64), np.ones((64, 4096), "f")
+    expected = np.pad(a.T, [(0, 0), (0, 4091)]) + 1
+    np.testing.assert_array_equal(built([x, y, z], tmp_path)(a, b), expected)
+
+
 def test_a_clamped_index_is_right_at_both_edges(tmp_path):
     x = te.placeholder((100,), name="x")
     y = te.compute((140,), lambda i: x[tirx.max(tirx.min(119 - i, 99), 0)] + x[tirx.min(i, 99)])

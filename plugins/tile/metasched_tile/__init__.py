@@ -9,10 +9,19 @@ from .jam import UnrollAndJam
 from .multi_level import MultiLevelTiling
 from .shared_staging import StageShared
 from .split_reduction import SplitReduction
+from .transposition import TileTransposition
 
 METASCHED_API = 1
 
 
 @hookimpl
 def metasched_rules() -> list[type[Rule]]:
-    return [UnrollAndJam, MultiLevelTiling, CacheWrite, GpuTiling, StageShared, SplitReduction]
+    return [
+        UnrollAndJam,
+        MultiLevelTiling,
+        TileTransposition,
+        CacheWrite,
+        GpuTiling,
+        StageShared,
+        SplitReduction,
+    ]
