@@ -25,6 +25,8 @@ def model_options(
         raise UsageError(unknown("precision", str(precision), get_args(Precision)))
     if weights not in (None, *get_args(Weights)):
         raise UsageError(unknown("type of weights", str(weights), get_args(Weights)))
+    if not isinstance(shapes, Mapping):
+        raise UsageError("`inputs` maps names to shapes. Give tensors as `example_inputs`.")
     if isinstance(samples, Mapping):
         samples = {name: _sample(value) for name, value in samples.items()}
     elif samples is not None:

@@ -216,3 +216,8 @@ def test_tuning_a_model_borrows_no_record_from_other_spaces(tmp_path):
     assert not metasched.tune(path, trials=1, **options).traces[0].steps
     (bare,) = metasched.ablate(path, trials=1, **options)
     assert (bare.rule, bare.gain) == (None, None)
+
+
+def test_tensors_given_as_shapes_are_pointed_elsewhere(tmp_path):
+    with pytest.raises(metasched.UsageError, match="example_inputs"):
+        metasched.build("model.onnx", inputs=[np.ones(3)], output=tmp_path / "out")

@@ -12,8 +12,9 @@ from click.testing import CliRunner
 import metasched
 from metasched import testing
 from metasched.commands import Registry
+from metasched.rules import Choice, Rule, Space
 from metasched.searching import Deadline, Recipe, Trial, nest_rows, open_session
-from metasched_trained import files
+from metasched_trained import collecting, files
 from metasched_trained.command import train
 from metasched_trained.judging import judge
 from metasched_trained.model import SHIPPED, TrainedModel
@@ -126,3 +127,32 @@ def test_one_command_collects_trains_and_reports(drawn, tmp_path, monkeypatch):
     shipped = TrainedModel().predict(*drawn)
     monkeypatch.setenv("METASCHED_TRAINED", str(tmp_path / "model"))
     assert (TrainedModel().predict(*drawn) != shipped).any()
+
+
+def test_nothing_is_collected_while_the_processor_is_busy(tmp_path, monkeypatch):
+    loads, surveyed = [90, 50, 0, 90], []
+    monkeypatch.setattr("psutil.cpu_percent", lambda _: loads.pop(0) if loads else 90)
+    monkeypatch.setattr(collecting, "survey", lambda *_: surveyed.append(len(loads)) or [])
+    assert list(collecting.collect(tmp_path, 0.2, None, None)) == []
+    assert surveyed == [1]
+
+
+class Strided(Rule):
+    """Nothing like it is among the rules that the model was trained with."""
+
+    name = "strided"
+
+    def tile(self, sch, block):
+        if sch.sample("swap", Choice([False, True])):
+            sch.reorder(*reversed(sch.loops(block)))
+
+
+def test_it_ranks_the_schedules_of_a_rule_that_it_has_never_met():
+    workload = testing.workload("einsum:ij->ij:i=1024,j=1024")
+    vectorize = testing.load_space("cpu").library["vectorize"]
+    space = Space("own", "cpu", (Strided(), vectorize()))
+    recipes = [Recipe(pinned={"b0/strided/swap": swap}) for swap in (False, True)]
+    with open_session(workload, {"space": space}) as session:
+        candidates = session.proposer(workload).propose(recipes, Deadline())
+    along, across = TrainedModel().predict(workload, candidates)
+    assert along > 2 * across
