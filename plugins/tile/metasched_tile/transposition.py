@@ -2,8 +2,8 @@
 
 from metasched.rules import Block, BlockInfo, Choice, CpuTarget, Role, Rule, Schedule
 
-_SQUARES = {1: 4.0, 2: 2.0, 4: 1.0, 8: 1.0}
-"""How many may lie in a tile, each as wide and as high as a vector."""
+_HEIGHTS = {1: 4.0, 2: 2.0, 4: 1.0, 8: 1.0}
+"""Of a strip, in vectors, each with its prior."""
 
 
 class TileTransposition(Rule):
@@ -26,7 +26,7 @@ class TileTransposition(Rule):
         lanes, row = target.lanes(info.write.dtype), _axis_of_reads(info)
         if row is None or min(info.axes[row].extent, info.axes[-1].extent) < lanes:
             return
-        weights = {n * lanes: w for n, w in _SQUARES.items() if n * lanes <= info.axes[row].extent}
+        weights = {n * lanes: w for n, w in _HEIGHTS.items() if n * lanes <= info.axes[row].extent}
         rows = sch.sample("rows", Choice(weights, weights.values()))
         strips, within = sch.split(loops[row], [None, rows])
         vectors, across = sch.split(loops[-1], [None, lanes])
@@ -36,7 +36,7 @@ class TileTransposition(Rule):
         else:
             tiles = [*loops[:row], *between, vectors, strips]
         sch.reorder(*tiles, within, across)
-        sch.claim(block).roles[Role.PARALLEL] = tiles
+        sch.claim(block).roles[Role.PARALLEL] = tiles  # So that threads cut up no square.
 
 
 def _axis_of_reads(info: BlockInfo) -> int | None:
