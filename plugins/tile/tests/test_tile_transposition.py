@@ -34,7 +34,8 @@ def test_open_sizes_are_right_on_either_side_of_a_square(tmp_path):
     x = te.placeholder((rows, columns), name="x")
     tensors = [x, te.compute((columns, rows), lambda i, j: x[j, i])]
     dims = {"rows": (1, 256), "columns": (1, 256)}
-    metasched.build(tensors, dims=dims, output=tmp_path / "out")
+    result = metasched.build(tensors, dims=dims, output=tmp_path / "out")
+    assert set(result.sources) == {"defaults"}
     kernel = metasched.load(tmp_path / "out")
     for shape in (1, 1), (15, 200), (16, 16), (17, 33), (256, 255):
         values = np.random.default_rng(0).random(shape, "float32")

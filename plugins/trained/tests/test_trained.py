@@ -133,7 +133,7 @@ def test_nothing_is_collected_while_the_processor_is_busy(tmp_path, monkeypatch)
     loads, surveyed = [90, 50, 0, 90], []
     monkeypatch.setattr("psutil.cpu_percent", lambda _: loads.pop(0) if loads else 90)
     monkeypatch.setattr(collecting, "survey", lambda *_: surveyed.append(len(loads)) or [])
-    assert list(collecting.collect(tmp_path, 0.2, None, None)) == []
+    assert list(collecting.collect(tmp_path, 2, None, None)) == []
     assert surveyed == [1]
 
 
