@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import pytest
 
 from metasched.cli.main import main
+from metasched.driver import advice
 from metasched.measure.fence import perturb_heap
 from metasched.workers import neighbours
 from metasched.workers.forkserver import ForkServer
 from metasched_cuda.nvcc import find_nvcc
 
 NVCC = find_nvcc()
+CAN_RACE = advice._can_race
 
 
 def pytest_addoption(parser):
@@ -44,26 +46,41 @@ def warm_workers():
         yield
 
 
+def use_store_in(folder, patch):
+    patch.setenv("METASCHED_DB", str(folder / "records.db"))
+    patch.setenv("METASCHED_CACHE", str(folder / "cache"))
+
+
 @pytest.fixture(autouse=True)
 def private_store(tmp_path, monkeypatch):
-    monkeypatch.setenv("METASCHED_DB", str(tmp_path / "records.db"))
-    monkeypatch.setenv("METASCHED_CACHE", str(tmp_path / "cache"))
+    use_store_in(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_host(tmp_path_factory):
-    """Tests neither queue behind the machine's other tuners, nor mind its other processes."""
+    """Tests neither queue behind the machine's other tuners, nor mind its other processes.
+
+    Fixtures that several tests share are made before `private_store`, so they get a store here.
+    """
     with pytest.MonkeyPatch.context() as patch:
+        use_store_in(tmp_path_factory.mktemp("store"), patch)
         patch.setenv("METASCHED_TURNS", str(tmp_path_factory.mktemp("turns")))
         patch.setattr(neighbours, "NOISY_SHARE", 1.0)
         yield
 
 
-@pytest.fixture(autouse=True)
-def repeatable_builds(request, monkeypatch):
-    """What a test builds must not depend on the outcome of a race."""
-    if not request.node.get_closest_marker("advice"):
-        monkeypatch.setattr("metasched.driver.advice._can_race", lambda _: False)
+@pytest.fixture(scope="session", autouse=True)
+def repeatable_builds():
+    """What a test or a shared fixture builds must not depend on the outcome of a race."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(advice, "_can_race", lambda _: False)
+        yield
+
+
+@pytest.fixture
+def racing_builds(monkeypatch):
+    """Lets `build` race the trained model's favourites, as it does for users."""
+    monkeypatch.setattr(advice, "_can_race", CAN_RACE)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ LARGE = "matmul:m=192,n=256,k=256"
 
 
 @pytest.fixture
-def build(tmp_path, monkeypatch):
+def build(tmp_path, monkeypatch, racing_builds):
     def run(rivals, workload=LARGE, **options):
         """The default takes 1 s. Gives the result, and the fields that were raced."""
         fields = []
@@ -27,7 +27,6 @@ def build(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.advice
 def test_a_clear_winner_is_exported(build):
     result, [field] = build(0.9)
     [(_, trace)] = schedules_of(Artifact.read(result.artifact))
@@ -37,7 +36,6 @@ def test_a_clear_winner_is_exported(build):
 
 
 @pytest.mark.slow
-@pytest.mark.advice
 @pytest.mark.parametrize("rivals", [0.97, Failure("wrong", "")])
 def test_the_default_stays_unless_it_is_clearly_beaten(build, rivals):
     result, fields = build(rivals)
@@ -45,7 +43,6 @@ def test_the_default_stays_unless_it_is_clearly_beaten(build, rivals):
 
 
 @pytest.mark.slow
-@pytest.mark.advice
 @pytest.mark.parametrize(
     "options",
     [
@@ -60,7 +57,6 @@ def test_nothing_is_raced_where_that_would_tell_nothing(build, options):
 
 
 @pytest.mark.slow
-@pytest.mark.advice
 def test_a_record_is_taken_as_it_is_and_its_relatives_are_tried(build):
     metasched.tune(LARGE, trials=4, wide=True)
     result, fields = build(0.5)
