@@ -73,9 +73,11 @@ class Comparison:
         return self._evaluated([k for k, gap in self._gaps.items() if gap.any()], portable=False)
 
     def _evaluated(self, names: Sequence[str], *, portable: bool) -> dict[str, Interval]:
-        nodes = [self.graph[name] for name in names]
-        found = intervals.run(nodes, self.special.inputs, portable=portable)
-        return dict(zip(names, found, strict=True))
+        wanted: dict[Node, Array] = {}
+        for name in names:  # Two names may stand for one node.
+            wanted[self.graph[name]] = self._gaps[name] | wanted.get(self.graph[name], False)
+        found = intervals.run(wanted, self.special.inputs, portable=portable)
+        return {name: found[self.graph[name]] for name in names}
 
     def _outside(self, name: str, values: Values, ours: Interval) -> Array:
         apart = self._apart(name, values[name], ours.value, ours.radii)

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ from ..graph.nodes import (
 )
 from ..graph.pairs import Pairs
 from . import liberties
+from .rows import Rows, needed_rows, operand_rows
 
 _MARGIN = 16
 """From a node's usual deviation to the most."""
@@ -53,6 +54,19 @@ class Interval:
     value: Array
     radius: Array
     """It broadcasts to the value's shape. For integers it is zero or infinite."""
+
+    @classmethod
+    def unknown(cls, node: Node) -> "Interval":
+        return cls(np.broadcast_to(np.zeros((), node.dtype), node.fixed_shape), np.array(np.inf))
+
+    def at(self, rows: Rows) -> "Interval":
+        return Interval(self.value[rows.index], self.radii[rows.index])
+
+    def within(self, node: Node, rows: Rows) -> "Interval":
+        """As those rows of the node, with the others left open."""
+        value, radius = np.zeros(node.fixed_shape, node.dtype), np.full(node.fixed_shape, np.inf)
+        value[rows.index], radius[rows.index] = self.value, self.radius
+        return Interval(value, radius)
 
     @property
     def radii(self) -> Array:
@@ -75,34 +89,49 @@ class Interval:
 
 
 @np.errstate(all="ignore")
-def run(outputs: Sequence[Node], inputs: Mapping[str, Array], *, portable: bool) -> list[Interval]:
-    """With `portable`, also leave open what metasched defines and frameworks do not agree on."""
+def run(
+    wanted: Mapping[Node, Array], inputs: Mapping[str, Array], *, portable: bool
+) -> dict[Node, Interval]:
+    """For each output, where its elements are marked as `wanted`. Others may be left open.
+
+    With `portable`, also leave open what metasched defines and frameworks do not agree on.
+    """
+    outputs, rows = list(wanted), needed_rows(wanted)
     nodes, pairs = list(in_order(outputs)), Pairs(outputs, has_halves=True)
     uses = Counter([*outputs, *(operand for node in nodes for operand in node.inputs)])
     found: dict[Node, Interval] = {}
+    lost: set[Node] = set()
     for node in nodes:
+        part = rows[node].of(node) if node in rows else node
         given = inputs[node.op.name] if isinstance(node.op, Input) else node.value
         if given is None and node.is_weight:
             given = interpreter.run([node], {})[0]
-        if given is None:
-            operands = [found[operand] for operand in node.inputs]
-            found[node] = _interval(node, operands, portable)
+        if given is not None:
+            found[node] = Interval(given, np.zeros(()))
+        elif _is_lost(node, lost):
+            found[node] = Interval.unknown(part)
+            lost.add(node)
+        else:
+            asked = zip(node.inputs, operand_rows(node, rows.get(node)), strict=True)
+            operands = [found[x].at(own) if own and x not in rows else found[x] for x, own in asked]
+            found[node] = _interval(part, operands, portable)
             if node in pairs:
                 found[node] = _open_where_masked(node, operands, found[node])
-        else:
-            found[node] = Interval(given, np.zeros(()))
+            if node not in rows and node.size and np.isinf(found[node].radius).all():
+                lost.add(node)
         uses.subtract(node.inputs)
         for operand in {operand for operand in node.inputs if not uses[operand]}:
             del found[operand]
-    return [found[output] for output in outputs]
+    return {x: found[x].within(x, rows[x]) if x in rows else found[x] for x in outputs}
+
+
+def _is_lost(node: Node, lost: Collection[Node]) -> bool:
+    """Whether all of it is open. In a deep model that soon holds, and the rest costs nothing."""
+    is_choice = isinstance(node.op, Concat) or node.op == Map("where")
+    return (all if is_choice else any)(operand in lost for operand in node.inputs)
 
 
 def _interval(node: Node, operands: Sequence[Interval], portable: bool) -> Interval:
-    is_lost = (x.value.size and np.isinf(x.radius).all() for x in operands)
-    if (all if isinstance(node.op, Concat) or node.op == Map("where") else any)(is_lost):
-        # In a deep model this soon holds everywhere, and then the rest of the run costs nothing.
-        zeros = np.broadcast_to(np.zeros((), node.dtype), node.fixed_shape)
-        return Interval(zeros, np.array(np.inf))
     values = [x.value for x in operands]
     value = interpreter.evaluate(node, values)
     radius = _inherited(node, operands, value)
