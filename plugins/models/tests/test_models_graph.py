@@ -45,6 +45,13 @@ def test_a_convolutional_network_is_channels_last_with_its_batch_norms_folded(tm
     assert program.tasks[0].workload.arguments[-1].shape == (1, 20, 20, 16)
 
 
+def test_a_reshaped_input_is_transposed_in_the_kernel_that_reads_it(tmp_path):
+    g = small_models.Graph()
+    patches = g.Transpose(g.Reshape(g.input("x", [2, 8, 3, 3]), [2, 8, 9]), perm=[0, 2, 1])
+    path = g.save(tmp_path / "model.onnx", g.Add(patches, g.input("positions", [9, 8])))
+    assert steps(read(path)) == ["add"]
+
+
 def test_a_scale_is_not_folded_into_a_layer_that_is_also_used_unscaled(tmp_path):
     g = small_models.Graph()
     product = g.MatMul(g.input("x", [4, 8]), g.random(8, 8))

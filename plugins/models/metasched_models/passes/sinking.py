@@ -55,7 +55,8 @@ def _sunk(op: Op, inputs: Sequence[Node], shape: Shape, dtype: str) -> Node:
     lead, moved = _lead(op, inputs, shape), None
     if lead and isinstance(lead.op, Transpose):
         moved = _before_transpose(op, inputs, shape, dtype, lead.op.order)
-    elif lead and isinstance(lead.op, Reshape):
+    elif lead and isinstance(lead.op, Reshape) and lead.inputs[0].inputs:
+        # An input is reshaped for free. Further on, the reshape would part two kernels.
         moved = _before_reshape(op, inputs, shape, dtype, lead)
     return moved or node(op, inputs, shape, dtype)
 
